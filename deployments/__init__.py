@@ -1,0 +1,1 @@
+"""modelyard. These modules are internal: docs/api.md says what is public."""

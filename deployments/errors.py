@@ -1,0 +1,60 @@
+"""Failures that a caller is told about. The API maps them to HTTP in one place.
+
+A message is shown to the caller as it is, so it names the cause and holds no traceback and no local path.
+"""
+
+
+class ModelyardError(Exception):
+    """`param` is the request field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)  # both in `args`, so that both survive pickling
+        self.message = message
+        self.param = param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InvalidRequest(ModelyardError):
+    """The caller must change the request."""
+
+
+class ContextTooLong(InvalidRequest):
+    """The prompt and the tokens asked for do not fit in the model's context."""
+
+
+class TooLarge(ModelyardError):
+    """The body is over its limit."""
+
+
+class Unauthorized(ModelyardError):
+    """The bearer key is missing or wrong."""
+
+
+class ModelNotFound(ModelyardError):
+    """No model answers to that name."""
+
+
+class Overloaded(ModelyardError):
+    """A queue is full; the same request may succeed later."""
+
+
+class Unavailable(ModelyardError):
+    """The model failed to load, did not come up in time, or its replica was lost."""
+
+
+class TimedOut(ModelyardError):
+    """The request ran past `limits.request_seconds`."""
+
+
+class GenerationFailed(ModelyardError):
+    """The model failed on this request."""
+
+
+class HandlerFailed(ModelyardError):
+    """A repository's handler.py raised."""
+
+
+class LoadFailed(ModelyardError):
+    """A model cannot start. The message says what its owner must change."""
