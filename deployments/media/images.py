@@ -1,0 +1,69 @@
+"""From an image file to the pixels that a person sees."""
+
+import io
+import math
+from contextlib import closing
+
+from PIL import ExifTags, Image
+from pillow_heif import register_heif_opener
+
+from deployments.config import Limits
+from deployments.errors import InvalidRequest
+from deployments.media.colours import Colours
+from deployments.media.formats import decoder_for
+from deployments.media.sizes import check_pixels
+
+register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+
+_BAND_PIXELS = 2**22
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode_image(data: bytes, limits: Limits, keep_pixels: int | None = None) -> Image.Image:
+    """The main picture, or the first frame or page: upright, in sRGB, on white.
+
+    One with more than `keep_pixels` is reduced by the smallest whole factor that brings it down to about that.
+    """
+    name, decoder = decoder_for(data, "image")
+    # Pillow's own limit guards what it allocates while opening. It stays on, but must not undercut ours.
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.pixels)
+    try:
+        with closing(Image.open(io.BytesIO(data), formats=[decoder])) as image:
+            check_pixels(image.size, limits)
+            image.load()
+            factor = math.ceil(math.sqrt(image.width * image.height / keep_pixels)) if keep_pixels else 1
+            turn = _turn(image)
+            visible = _flatten(image, factor)
+    except InvalidRequest:
+        raise
+    except Image.DecompressionBombError:
+        raise InvalidRequest(f"the {name} image has more than {limits.pixels} pixels (limits.pixels)") from None
+    except Exception as error:  # decoders raise nearly every type on damaged files
+        raise InvalidRequest(f"the {name} image is damaged, cut short or of an unsupported variant") from error
+    return visible if turn is None else visible.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # a viewer shows the picture although its metadata is damaged
+        return None
+
+
+def _flatten(image: Image.Image, factor: int) -> Image.Image:
+    """Works a band at a time, so that the conversions' copies stay small beside the decoded image."""
+    colours = Colours(image)
+    result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+    rows = factor * math.ceil(_BAND_PIXELS / image.width / factor)
+    for top in range(0, image.height, rows):
+        band = image.crop((0, top, image.width, min(top + rows, image.height)))
+        result.paste(colours.convert(band).reduce(factor), (0, top // factor))
+    return result

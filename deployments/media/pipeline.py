@@ -1,0 +1,136 @@
+"""The one path for media: read the reference, download, look in the cache, decode, process."""
+
+import asyncio
+import hashlib
+import logging
+import math
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from deployments.checkpoints import load_processor
+from deployments.config import MEGABYTE, Settings
+from deployments.errors import InvalidRequest, LoadFailed, Unavailable
+from deployments.media.cache import MediaCache
+from deployments.media.fetch import Fetcher
+from deployments.media.processor import Item, MediaProcessor
+from deployments.media.references import read_reference
+from deployments.media.tasks import gather, run_in_thread
+from deployments.protocol import Media, MediaSource
+
+logger = logging.getLogger(__name__)
+
+_ITEMS_AT_ONCE = 4  # of one request, so that a request with many images takes turns with the others
+
+
+class MediaPipeline:
+    """Belongs to one event loop."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._fetcher = Fetcher(settings.images, settings.limits)
+        self._cache = MediaCache(settings.images.cache_mb * MEGABYTE)
+        self._processors: dict[str, asyncio.Task[MediaProcessor]] = {}
+        # A thread decodes one item at a time, so these counts also bound the memory for pixels. Each kind of work has
+        # its own threads: no image waits behind a long video, and no cached one behind a large one.
+        width = max(2, math.ceil(settings.images.cpus or min(4, os.cpu_count() or 1)))
+        self._threads = {work: ThreadPoolExecutor(width, f"media-{work}") for work in ("references", "image", "video")}
+
+    @property
+    def hits(self) -> int:
+        return self._cache.hits
+
+    @property
+    def misses(self) -> int:
+        return self._cache.misses
+
+    async def warm(self) -> None:
+        for name, model in self._settings.models.items():
+            if model.family == "vision":
+                try:
+                    await self._processor(name)
+                except Unavailable as error:
+                    logger.error("%s", error)
+
+    async def prepare(self, model: str, sources: list[MediaSource]) -> list[Media]:
+        if not sources:
+            return []
+        self._check(model, sources)
+        processor = await self._processor(model)
+        for source in sources:
+            if not processor.reads(source.kind):
+                raise InvalidRequest(f"the model '{model}' does not read {source.kind}s")
+        seen: Counter[str] = Counter()
+        labels = []
+        for source in sources:
+            seen[source.kind] += 1
+            labels.append(f"{source.kind} {seen[source.kind]}")
+
+        async def prepare_one(index: int) -> Media:
+            try:
+                return await self._prepare(model, processor, sources[index])
+            except InvalidRequest as error:
+                raise InvalidRequest(f"{labels[index]}: {error}") from error
+
+        return await gather(prepare_one, range(len(sources)), _ITEMS_AT_ONCE)
+
+    async def close(self) -> None:
+        self._fetcher.close()
+        for loading in self._processors.values():
+            loading.cancel()
+        for threads in self._threads.values():
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def _check(self, model: str, sources: list[MediaSource]) -> None:
+        """Whatever can be refused before any work is done."""
+        limits = self._settings.limits
+        if self._settings.models[model].family != "vision":
+            raise InvalidRequest(f"the model '{model}' reads only text, and the request has an image or a video")
+        if len(sources) > limits.images:
+            raise InvalidRequest(f"{len(sources)} images and videos are more than {limits.images} (limits.images)")
+        for source in sources:
+            if source.fps is not None and not 0 < source.fps < math.inf:
+                raise InvalidRequest("a video's fps must be a positive number", "fps")
+            if isinstance(source.reference, tuple):
+                frames = len(source.reference)
+                if source.kind != "video" or not frames:
+                    raise InvalidRequest("only a video can be a list of frames, and it needs at least one")
+                if frames > limits.video_frames:
+                    raise InvalidRequest(f"{frames} frames are more than {limits.video_frames} (limits.video_frames)")
+
+    async def _prepare(self, model: str, processor: MediaProcessor, source: MediaSource) -> Media:
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads["references"])
+        references = source.reference if isinstance(source.reference, tuple) else (source.reference,)
+        parts = await in_thread(lambda: [read_reference(reference) for reference in references])
+        async with self._fetcher.contents(parts) as contents:
+            item = await in_thread(self._identify, model, source, contents)
+            work = partial(processor.process, item)
+            return await self._cache.get(item.digest, partial(run_in_thread, self._threads[item.kind], work))
+
+    def _identify(self, model: str, source: MediaSource, contents: list[bytes]) -> Item:
+        settings = self._settings.models[model]
+        is_list = isinstance(source.reference, tuple)
+        recipe = (
+            settings.model_dump_json(include={"source", "revision", "tokenizer", "processor"}),
+            (source.kind, source.fps, is_list, self._settings.limits.video_frames),
+            [len(content) for content in contents],
+        )
+        digest = hashlib.sha256(repr(recipe).encode())
+        for content in contents:
+            digest.update(content)
+        return Item(source.kind, digest.digest(), contents if is_list else contents[0], source.fps)
+
+    async def _processor(self, model: str) -> MediaProcessor:
+        """Loaded once, whoever asks first and whether or not they stay. After a failure, the next caller tries again."""
+        loading = self._processors.get(model)
+        if loading is None or (loading.done() and loading.exception()):
+            loading = self._processors[model] = asyncio.create_task(self._load(model))
+        return await asyncio.shield(loading)
+
+    async def _load(self, model: str) -> MediaProcessor:
+        try:
+            processor = await asyncio.to_thread(load_processor, self._settings.models[model])
+        except LoadFailed as error:
+            raise Unavailable(f"the processor of the model '{model}' failed to load: {error}") from error
+        return MediaProcessor(processor, self._settings.limits)

@@ -1,0 +1,111 @@
+"""A model's own processor, run on one image or one video at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from transformers.video_utils import VideoMetadata
+
+from deployments.config import Limits
+from deployments.errors import InvalidRequest
+from deployments.media.clips import Clip, decode_frames
+from deployments.media.images import decode_image
+from deployments.media.sizes import fit
+from deployments.media.video import decode_video
+from deployments.protocol import Media, MediaKind
+
+# Twice what any processor keeps. A larger image is reduced first, since a processor makes several copies of its input.
+_IMAGE_PIXELS = 2**25
+_USUAL_FPS = 2.0  # for a processor that states no rate
+_TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "video_metadata")
+
+
+@dataclass(frozen=True)
+class Item:
+    """An image or a video whose bytes are at hand."""
+
+    kind: MediaKind
+    digest: bytes
+    content: bytes | Sequence[bytes]  # a file, or a video's frames
+    fps: float | None
+
+
+class MediaProcessor:
+    """Safe to call from several threads."""
+
+    def __init__(self, processor: Any, limits: Limits) -> None:
+        self._processor = processor
+        self._videos = getattr(processor, "video_processor", None)
+        self._limits = limits
+
+    def reads(self, kind: MediaKind) -> bool:
+        return all(getattr(self._processor, f"{kind}_{part}", None) for part in ("processor", "token"))
+
+    def process(self, item: Item, checkpoint: Callable[[], None]) -> Media:
+        inputs = self._image_inputs(item) if item.kind == "image" else self._video_inputs(item, checkpoint)
+        checkpoint()
+        placeholder = str(getattr(self._processor, f"{item.kind}_token"))
+        try:
+            # Tensors for torch and not for numpy, because some processors pad and stack only those.
+            outputs = self._processor(
+                text=[placeholder], **inputs, return_text_replacement_offsets=True, return_tensors="pt"
+            )
+        except ValueError as error:
+            raise InvalidRequest(f"the model's processor refused the {item.kind}: {error}") from error
+        replacement = outputs.pop("text_replacement_offsets")[0][0]["replacement"]
+        tensors = {key: np.asarray(value) for key, value in outputs.items() if key not in _TEXT_OUTPUTS}
+        return Media(item.kind, item.digest, replacement, tensors)
+
+    def _image_inputs(self, item: Item) -> dict[str, Any]:
+        assert isinstance(item.content, bytes)
+        image = decode_image(item.content, self._limits, _IMAGE_PIXELS)
+        if (size := fit(image.size, _IMAGE_PIXELS)) != image.size:
+            image = image.resize(size, reducing_gap=2)
+        return {"images": [image]}
+
+    def _video_inputs(self, item: Item, checkpoint: Callable[[], None]) -> dict[str, Any]:
+        if isinstance(item.content, bytes):
+            clip = decode_video(item.content, partial(self._sample, item.fps), self._limits, checkpoint)
+        else:  # frames with no stated rate are taken to be sampled as the processor would have done it
+            clip = decode_frames(item.content, item.fps or self._videos.fps or _USUAL_FPS, self._limits, checkpoint)
+        frames, metadata = clip.frames, _metadata(clip)
+        if (missing := self._least_frames - len(frames)) > 0:
+            frames = np.concatenate([frames, *[frames[-1:]] * missing])
+            metadata.frames_indices += clip.ticks[-1:] * missing
+        return {
+            "videos": [frames],
+            "video_metadata": [metadata],
+            "videos_kwargs": {"do_sample_frames": False, "input_data_format": "channels_last"},
+        }
+
+    @property
+    def _least_frames(self) -> int:
+        return getattr(self._videos, "temporal_patch_size", None) or 1
+
+    def _sample(self, fps: float | None, frames: int, seconds: float) -> list[int]:
+        """The processor's own choice, thinned evenly if it is more than `limits.video_frames`."""
+        numbers = np.arange(frames)
+        if frames > self._least_frames:
+            if not fps and self._videos.num_frames:
+                rule = {"num_frames": min(self._videos.num_frames, frames - frames % self._least_frames)}
+            else:
+                rule = {"fps": min(fps or self._videos.fps or _USUAL_FPS, frames / seconds)}
+            metadata = VideoMetadata(total_num_frames=frames, fps=frames / seconds, duration=seconds)
+            numbers = np.union1d(np.asarray(self._videos.sample_frames(metadata, **rule)), np.empty(0, int))
+        kept = np.linspace(0, len(numbers) - 1, min(len(numbers), self._limits.video_frames)).round().astype(int)
+        return numbers[kept].tolist() or [0]
+
+
+def _metadata(clip: Clip) -> VideoMetadata:
+    """Processors take a frame's time to be its index over the rate. Counting ticks makes that true at any pace."""
+    _, height, width, _ = clip.frames.shape
+    return VideoMetadata(
+        total_num_frames=max(1, round(clip.seconds * clip.ticks_per_second)),
+        fps=clip.ticks_per_second,
+        frames_indices=list(clip.ticks),
+        duration=clip.seconds,
+        width=width,
+        height=height,
+    )
