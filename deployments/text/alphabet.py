@@ -1,0 +1,60 @@
+"""The vocabulary as grammars see it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from deployments.text.vocabulary import Vocabulary
+
+# "}" is first so that it gets the unknown token, which is what a model saw in training wherever a text had one.
+# It is the only one of these that the model must choose; a grammar mostly forces the others.
+ASCII = b"}\n\t" + bytes(range(0x20, 0x7F)).replace(b"}", b"")
+NEVER_TEXT = b"\xff"  # llguidance's prefix for a token that no text matches
+
+
+class Alphabet:
+    """Special tokens are left out, but for two kinds, which are `spelled`: markers, and stand-ins.
+
+    T5 has no token for a brace, a backslash or a newline, so it could never write JSON. While a grammar is on, special
+    tokens that it has no use for stand for the ASCII characters that it lacks.
+    """
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, markers: Iterable[str], eos_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self.spelled = vocabulary.spell(markers)
+        tokens = [
+            NEVER_TEXT + raw if token_id in vocabulary.special or not raw else raw
+            for token_id, raw in enumerate(vocabulary.raw)
+        ]
+        taken = {*eos_ids, *self.spelled, tokenizer.pad_token_id, tokenizer.bos_token_id}
+        spare = sorted(vocabulary.special - taken, key=lambda each: (each != tokenizer.unk_token_id, each))
+        single = {raw[0] for raw in tokens if len(raw) == 1}
+        self.spelled |= zip(spare, (bytes([byte]) for byte in ASCII if byte not in single), strict=False)
+        for token_id, raw in self.spelled.items():
+            tokens[token_id] = raw
+
+        # llguidance reads these three. Which ids end a reply depends on the request, so it gets an end of its own.
+        self.tokens = [*tokens, NEVER_TEXT + b"<end>"]
+        self.eos_token_id = vocabulary.size
+        self.bos_token_id = None
+        self._ids = {raw: token_id for token_id, raw in enumerate(tokens) if not raw.startswith(NEVER_TEXT)}
+        self._longest = max(map(len, self._ids))
+        # Building this holds the GIL for up to a second, which on first use would stall every other request.
+        self.compiled = LLTokenizer(TokenizerWrapper(self))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenizes text that a grammar forces: as the model saw it in training, if that spells these very bytes."""
+        token_ids = self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False, verbose=False)
+        if b"".join(self.tokens[token_id] for token_id in token_ids) == text:
+            return token_ids
+        token_ids = []
+        start = 0
+        while start < len(text):
+            stops = range(min(len(text), start + self._longest), start, -1)
+            stop = next((stop for stop in stops if text[start:stop] in self._ids), None)
+            if stop is None:
+                break
+            token_ids.append(self._ids[text[start:stop]])
+            start = stop
+        return token_ids

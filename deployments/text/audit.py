@@ -1,0 +1,59 @@
+"""Finds what a template would drop, by rendering a copy of the conversation whose every text is a unique mark."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from deployments.errors import InvalidRequest
+from deployments.protocol import Message
+
+MARK = re.compile(r"(')?(modelyardmark\d+x)(')?")
+MARKED_ARGUMENTS = '{"key": "%s"}'
+
+
+class Audit:
+    def __init__(self, messages: list[Message], tools: list[dict[str, Any]], placeholders: Mapping[str, str]) -> None:
+        self._placeholders = placeholders
+        self._meanings: dict[str, tuple[str, str]] = {}  # of each mark: what it stands for, and its request field
+        self._media: Counter[str] = Counter()
+        self.tools = [self._mark_tool(tool) for tool in tools]
+        self.messages = [self._mark_message(message) for message in messages]
+
+    def check(self, rendered: str) -> None:
+        # A mark in single quotes was printed by Python's repr: the template took a list or a mapping for a string.
+        shown = {mark for before, mark, after in MARK.findall(rendered) if not (before and after)}
+        for mark, (meaning, param) in self._meanings.items():
+            if mark not in shown:
+                raise InvalidRequest(f"this model's chat template ignores {meaning}", param)
+        for kind, count in self._media.items():
+            if kind not in self._placeholders or rendered.count(self._placeholders[kind]) < count:
+                raise InvalidRequest(f"this model's chat template has no place for this {kind}", "messages")
+
+    def _mark(self, meaning: str, param: str = "messages") -> str:
+        mark = f"modelyardmark{len(self._meanings)}x"
+        self._meanings[mark] = meaning, param
+        return mark
+
+    def _mark_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        return tool | {"function": tool["function"] | {"name": self._mark("tools, so it cannot call them", "tools")}}
+
+    def _mark_message(self, message: Message) -> Message:
+        meaning = f"the content of a message with the role '{message['role']}'"
+        content = message["content"]
+        if isinstance(content, str):
+            media = "".join(mark * content.count(mark) for mark in self._placeholders.values())
+            marked = message | {"content": content and media + self._mark(meaning)}
+        else:
+            self._media.update(part["type"] for part in content if part["type"] != "text")
+            parts = [part | {"text": self._mark(meaning)} if part.get("text") else part for part in content]
+            marked = message | {"content": parts}
+        if "tool_calls" in message:
+            marked["tool_calls"] = [self._mark_call(call) for call in message["tool_calls"]]
+        return marked
+
+    def _mark_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        mark = self._mark("the tool calls in earlier messages")
+        as_text = isinstance(call["function"]["arguments"], str)
+        arguments = MARKED_ARGUMENTS % mark if as_text else {"key": mark}
+        return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,0 +1,81 @@
+"""Separates tool calls from the text around them as both arrive in pieces."""
+
+from enum import Enum, auto
+
+from deployments.protocol import ToolCall
+from deployments.text.calls.base import CallFormat, Tools
+
+
+class Expect(Enum):
+    ANY = auto()  # text and calls in any order
+    EITHER = auto()  # calls, or else an answer in which nothing is a call
+    CALLS = auto()
+    TEXT = auto()
+
+
+class CallSplitter:
+    """A call is released once it is whole. A malformed one is released as text, so that the caller sees it."""
+
+    def __init__(self, form: CallFormat, tools: Tools, expect: Expect) -> None:
+        self._form = form
+        self._tools = tools
+        self._expect = expect
+        self._pending = ""  # a block, or what may become the start of one
+        self._in_block = False
+        self._gap = ""  # separators, which are text only if more text follows or no call came
+        self._has_text = False
+        self._has_calls = False
+
+    def push(self, text: str) -> list[str | ToolCall]:
+        self._pending += text
+        if self._in_block and self._form.last_character not in text:
+            return []
+        parts: list[str | ToolCall] = []
+        while self._pending:
+            if not self._in_block:
+                parts.append(self._take_text())
+            if not self._in_block or not (block := self._form.block.match(self._pending)):
+                break
+            self._pending, self._in_block = self._pending[block.end() :], False
+            parts += self._read(block[0])
+        return parts
+
+    def finish(self, cut_off: bool) -> list[str | ToolCall]:
+        if cut_off and (self._in_block or self._expect is Expect.CALLS or (self._has_calls and self._pending)):
+            return []
+        parts = self._read(self._pending) if self._in_block else [self._text(self._pending)]
+        return parts if self._has_calls else [*parts, self._gap]
+
+    def _take_text(self) -> str:
+        """Takes the text before the next block from what is pending."""
+        opener = self._form.opener.search(self._pending, partial=True)
+        if self._expect is Expect.EITHER and not (opener and opener.start() == 0):
+            self._expect = Expect.TEXT
+        if self._expect is Expect.TEXT:
+            text, self._pending = self._pending, ""
+            return text
+        start = opener.start() if opener else len(self._pending)
+        text, self._pending = self._pending[:start], self._pending[start:]
+        self._in_block = bool(opener and not opener.partial)
+        return self._text(text)
+
+    def _read(self, block: str) -> list[str | ToolCall]:
+        try:
+            calls = self._form.parse(block, self._tools)
+        except (ValueError, RecursionError):
+            return [self._text(block)]
+        self._has_calls = True
+        if self._expect is Expect.EITHER:
+            self._expect = Expect.CALLS
+        return list(calls)
+
+    def _text(self, text: str) -> str:
+        words = text.rstrip(self._form.separators)
+        if not words:
+            self._gap += text
+            return ""
+        released, self._gap = self._gap + words, text[len(words) :]
+        if self._has_calls and not self._has_text:
+            released = released.lstrip(self._form.separators)
+        self._has_text = True
+        return released

@@ -1,0 +1,115 @@
+"""All that a model's worker needs of text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from deployments.config import ToolFormat
+from deployments.errors import InvalidRequest
+from deployments.protocol import Chat, Media, Request, Span, Token
+from deployments.text import thinking
+from deployments.text.alphabet import Alphabet
+from deployments.text.calls import choose_format
+from deployments.text.calls.splitter import CallSplitter
+from deployments.text.constraint import Constraint
+from deployments.text.detokenizer import Detokenizer
+from deployments.text.prompt import Prompt, PromptEncoder
+from deployments.text.reader import Reader
+from deployments.text.shape import Calling, Shape
+from deployments.text.stops import StopFilter
+from deployments.text.thinking import Thinking, ThinkingSplitter
+from deployments.text.vocabulary import Vocabulary
+
+
+class TextCodec:
+    """Never changes once built, so any number of threads may use it. A Reader or a Constraint serves one reply."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        processor: Any | None,
+        *,
+        eos_ids: frozenset[int],
+        encoder_decoder: bool,
+        tool_format: ToolFormat,
+    ) -> None:
+        self._encoder_decoder = encoder_decoder
+        self._vocabulary = Vocabulary(tokenizer)
+        self._encoder = PromptEncoder(tokenizer, processor, self._vocabulary)
+        template = self._encoder.template.source
+        self._form = choose_format(tool_format, template)
+        self._thinks = thinking.OPEN in template or thinking.CLOSE in template
+        markers = (thinking.OPEN, thinking.CLOSE, *(self._form.markers if self._form else ()))
+        self._markers = self._vocabulary.spell(markers)
+        self._alphabet = Alphabet(tokenizer, self._vocabulary, markers, eos_ids)
+        # Such a decoder was trained to open with a space. A grammar demands that space, and the reader drops it.
+        self._first_space = encoder_decoder and self._vocabulary.drops_first_space
+
+        self.vocab_size = self._vocabulary.size
+        self.has_chat_template = bool(template)
+
+    def encode(self, request: Request, media: Sequence[Media] = ()) -> Prompt:
+        prompt = self._encoder.encode(request, media)
+        self._shape(request, prompt)  # refuses tools that we could not read, before the model runs
+        return prompt
+
+    def constraint(self, request: Request, prompt: Prompt, eos_ids: frozenset[int]) -> Constraint | None:
+        shape = self._shape(request, prompt)
+        if not shape.constrained:
+            return None
+        param = "tools" if shape.answer is None else "grammar" if request.route == "huggingface" else "response_format"
+        try:
+            grammar = shape.grammar(self._first_space)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InvalidRequest(f"the schema is malformed: {error}", param) from error
+        return Constraint.compile(grammar, self._alphabet, eos_ids, param)
+
+    def reader(self, request: Request, prompt: Prompt, stop: tuple[str, ...]) -> Reader:
+        shape = self._shape(request, prompt)
+        structured = isinstance(request.prompt, Chat) and request.prompt.structured
+        calling = shape.calling if structured else None
+        vocabulary = self._vocabulary
+        if shape.constrained:  # the text must be the very bytes that the grammar saw
+            detokenizer = Detokenizer(vocabulary, self._alphabet.spelled, (), self._first_space, tidy=None)
+        else:
+            markers = self._markers if isinstance(request.prompt, Chat) else {}
+            context = prompt.token_ids if prompt.continued and not self._encoder_decoder else ()
+            detokenizer = Detokenizer(vocabulary, markers, context, vocabulary.drops_first_space, vocabulary.tidy)
+        return Reader(
+            detokenizer,
+            ThinkingSplitter(shape.thinking),
+            CallSplitter(calling.form, calling.tools, shape.expect) if calling else None,
+            StopFilter(stop),
+            stop_ids=vocabulary.special.intersection(vocabulary.spell(stop).keys() - self._markers.keys()),
+            single_call=bool(calling and not calling.parallel),
+        )
+
+    def token(self, token_id: int) -> Token:
+        return self._vocabulary.token(token_id)
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
+        return self._encoder.tokenize(text, add_special_tokens)
+
+    def _shape(self, request: Request, prompt: Prompt) -> Shape:
+        calling = self._calling(request.prompt) if isinstance(request.prompt, Chat) else None
+        shape = Shape(request.grammar, calling, prompt.thinking)
+        if shape.constrained and prompt.thinking is Thinking.POSSIBLE and not self._thinks:
+            return replace(shape, thinking=Thinking.OVER)
+        return shape
+
+    def _calling(self, chat: Chat) -> Calling | None:
+        required = chat.tool_choice == "required"
+        if chat.tool_choice == "none" or not (chat.tools or required):
+            return None
+        if self._form is None:
+            if not (chat.structured or required):
+                return None
+            raise InvalidRequest(
+                "this model's chat template shows no known form of tool call; its `tool_format` setting can name one",
+                "tools",
+            )
+        calling = Calling.of(chat, self._form)
+        if not calling.tools:
+            wanted = f"the tool '{chat.forced_tool}'" if chat.forced_tool else "a tool"
+            raise InvalidRequest(f"tool_choice asks for {wanted}, which `tools` does not have", "tool_choice")
+        return calling

@@ -1,0 +1,56 @@
+"""Turns tokens into text one at a time, never releasing half a character."""
+
+import codecs
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from deployments.text.vocabulary import Vocabulary
+
+CHARACTER_BYTES = 4
+# transformers' clean-up joins a space to at most three characters after it, so only this ending can still change.
+UNTIDY_END = re.compile(r"(?: [^ ]{0,2})+\Z")
+
+
+class Detokenizer:
+    """`spelled` gives text to special tokens, which otherwise have none. `context` is what the reply continues."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        spelled: Mapping[int, bytes],
+        context: Sequence[int],
+        drop_first_space: bool,
+        tidy: Callable[[str], str] | None,
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._spelled = spelled
+        self._drop_space = drop_first_space
+        self._tidy = tidy
+        self._untidy = ""
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        for token_id in context[-CHARACTER_BYTES:]:
+            self._decode(token_id)
+
+    def push(self, token_id: int) -> str:
+        text = self._decode(token_id)
+        if self._tidy is None:
+            return text
+        text = self._untidy + text
+        cut = match.start() if (match := UNTIDY_END.search(text)) else len(text)
+        self._untidy = text[cut:]
+        return self._tidy(text[:cut])
+
+    def finish(self, cut_off: bool) -> str:
+        """A character that the length limit split is left out; one that the model broke shows as U+FFFD."""
+        text = self._untidy + ("" if cut_off else self._decoder.decode(b"", final=True))
+        return self._tidy(text) if self._tidy else text
+
+    def _decode(self, token_id: int) -> str:
+        raw = self._spelled.get(token_id)
+        if raw is None:
+            if token_id >= self._vocabulary.size or token_id in self._vocabulary.special:
+                return ""
+            raw = self._vocabulary.raw[token_id]
+        if self._drop_space:
+            raw, self._drop_space = raw.removeprefix(b" "), False
+        return self._decoder.decode(raw)

@@ -1,0 +1,123 @@
+"""Turns a request's string, token ids or chat into the tokens that the model reads."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deployments.errors import InvalidRequest
+from deployments.protocol import Chat, Media, Request, Span
+from deployments.text.history import text_of
+from deployments.text.placeholders import Placeholders
+from deployments.text.template import ChatTemplate
+from deployments.text.thinking import Thinking, thinking_after
+from deployments.text.vocabulary import Vocabulary
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    thinking: Thinking = Thinking.OVER
+    continued: bool = True  # the reply goes on from the prompt's last word, and is not a new turn
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which has no UTF-8. Like a browser, we read it as U+FFFD."""
+    return text if text.isascii() else SURROGATE.sub("\ufffd", text)
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, processor: Any | None, vocabulary: Vocabulary) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._placeholders = Placeholders(processor, vocabulary)
+        self.template = ChatTemplate(tokenizer, processor, self._placeholders.by_kind)
+
+        # A fast tokenizer changes its own state when a call's truncation or padding differs from the last call's, and
+        # that fails beside another thread ("Already borrowed"). These calls turn both off, and no later one asks for them.
+        bare, framed = self._ids("a"), tokenizer.encode("a")
+        start = next(index for index in range(len(framed)) if framed[index : index + len(bare)] == bare)
+        self._opening, self._closing = framed[:start], framed[start + len(bare) :]
+
+    def encode(self, request: Request, media: Sequence[Media]) -> Prompt:
+        prompt = request.prompt
+        if isinstance(prompt, str):
+            return Prompt(self._encode_text(prompt, media, request, framed=request.add_special_tokens))
+        if isinstance(prompt, Chat):
+            return self._encode_chat(prompt, media, request)
+        if wrong := [token_id for token_id in prompt if not 0 <= token_id < self._vocabulary.size]:
+            raise InvalidRequest(
+                f"token id {wrong[0]} is outside this model's vocabulary of {self._vocabulary.size}", "prompt"
+            )
+        self._placeholders.check_ids(prompt, media)
+        if not prompt:
+            raise InvalidRequest("the prompt is empty", "prompt")
+        return Prompt(self._fit(prompt, request, framed=False))
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
+        text = well_formed(text)
+        if not self._tokenizer.is_fast:
+            raise InvalidRequest("this model's tokenizer cannot tell where its tokens lie in a text")
+        places = self._places(text)
+        if add_special_tokens:
+            opening, closing = self._missing_frame([token_id for token_id, _ in places])
+            places = [*((each, (0, 0)) for each in opening), *places, *((each, (0, 0)) for each in closing)]
+        return [Span(token_id, text[start:stop], start, stop) for token_id, (start, stop) in places]
+
+    def _encode_chat(self, chat: Chat, media: Sequence[Media], request: Request) -> Prompt:
+        text = self.template.render(chat)
+        continued = bool(chat.template_arguments.get("continue_final_message"))
+        # As in transformers: a tokenizer's template writes every special token itself, while a processor's may not.
+        bos = self._tokenizer.bos_token
+        framed = not self.template.source or (self.template.from_processor and not (bos and text.startswith(bos)))
+        thinking = Thinking.OVER
+        if chat.structured and self.template.source:
+            thinking = thinking_after(text, text_of(chat.messages[-1], {}) if continued else "")
+        return Prompt(self._encode_text(text, media, request, framed), thinking, continued)
+
+    def _encode_text(self, text: str, media: Sequence[Media], request: Request, framed: bool) -> list[int]:
+        text, spans = self._placeholders.fill(well_formed(text), media)
+        if spans and request.truncate:
+            places = self._places(text)
+            pinned = [index for index, (_, at) in enumerate(places) if at[1] > spans[0][0] and at[0] < spans[-1][1]]
+            return self._fit([token_id for token_id, _ in places], request, framed, range(pinned[0], pinned[-1] + 1))
+        if token_ids := self._fit(self._ids(text), request, framed):
+            return token_ids
+        if self._tokenizer.bos_token_id is None:
+            raise InvalidRequest("the prompt is empty, and this model has no token to start a text with", "prompt")
+        return [self._tokenizer.bos_token_id]
+
+    def _fit(self, token_ids: list[int], request: Request, framed: bool, pinned: range = range(0)) -> list[int]:
+        """Adds the tokenizer's special tokens if `framed`, and truncates between them. `pinned` tokens must stay."""
+        opening, closing = self._missing_frame(token_ids) if framed else ([], [])
+        token_ids = [*opening, *token_ids, *closing]
+        excess = len(token_ids) - (request.truncate or len(token_ids))
+        if excess <= 0:
+            return token_ids
+        absent_opening, absent_closing = self._missing_frame(token_ids)
+        first = len(self._opening) - len(absent_opening)
+        last = len(token_ids) - len(self._closing) + len(absent_closing)
+        if excess > last - first:
+            raise InvalidRequest(f"truncate={request.truncate} leaves no room for the special tokens", "truncate")
+        start, stop = (first, first + excess) if request.truncation_side == "left" else (last - excess, last)
+        if pinned and start < pinned.stop + len(opening) and stop > pinned.start + len(opening):
+            raise InvalidRequest(
+                f"truncating the prompt's {len(token_ids)} tokens to {request.truncate} would cut an image or a video",
+                "truncate",
+            )
+        return token_ids[:start] + token_ids[stop:]
+
+    def _missing_frame(self, token_ids: list[int]) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts around a text, less those that the text has written itself."""
+        opened = token_ids[: len(self._opening)] == self._opening
+        closed = token_ids[len(token_ids) - len(self._closing) :] == self._closing
+        return [] if opened else self._opening, [] if closed else self._closing
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    def _places(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return list(zip(encoded["input_ids"], encoded["offset_mapping"], strict=True))

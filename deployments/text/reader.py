@@ -1,0 +1,75 @@
+"""Reads one reply: tokens become text, which is split into thinking, calls and an answer that ends at a stop."""
+
+from dataclasses import dataclass
+
+from deployments.protocol import ToolCall
+from deployments.text.calls.splitter import CallSplitter
+from deployments.text.detokenizer import Detokenizer
+from deployments.text.stops import StopFilter
+from deployments.text.thinking import ThinkingSplitter
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """What one token released. A reply's pieces add up to the same result however its text was cut into tokens."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    stopped: bool = False
+
+
+class Reader:
+    """`stop_ids` are special tokens named as stops: they have no text in which the filter could find them."""
+
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        thinking: ThinkingSplitter,
+        calls: CallSplitter | None,
+        stops: StopFilter,
+        stop_ids: frozenset[int],
+        single_call: bool,
+    ) -> None:
+        self._detokenizer = detokenizer
+        self._thinking = thinking
+        self._calls = calls
+        self._stops = stops
+        self._stop_ids = stop_ids
+        self._single_call = single_call
+        self._stopped = False
+
+    def push(self, token_id: int) -> Piece:
+        if token_id in self._stop_ids:
+            piece = self.finish(cut_off=False)
+            self._stopped = True
+            return Piece(piece.text, piece.reasoning, piece.calls, stopped=True)
+        reasoning, answer = self._thinking.push(self._detokenizer.push(token_id))
+        return self._release(reasoning, self._calls.push(answer) if self._calls else [answer])
+
+    def finish(self, cut_off: bool) -> Piece:
+        """Releases what was held back. `cut_off` says that the length limit ended the reply."""
+        if self._stopped:
+            return Piece(stopped=True)
+        reasoning, answer = self._thinking.push(self._detokenizer.finish(cut_off))
+        held_reasoning, held_answer = self._thinking.finish()
+        answer += held_answer
+        parts = self._calls.push(answer) + self._calls.finish(cut_off) if self._calls else [answer]
+        return self._release(reasoning + held_reasoning, parts, last=True)
+
+    def _release(self, reasoning: str, parts: list[str | ToolCall], last: bool = False) -> Piece:
+        text = ""
+        calls = []
+        for part in parts:
+            if self._stopped:
+                break
+            if isinstance(part, str):
+                text += self._stops.push(part)
+                self._stopped = self._stops.stopped
+            else:
+                text += self._stops.flush()
+                calls.append(part)
+                self._stopped = self._single_call
+        if last:
+            text += self._stops.flush()
+        return Piece(text, reasoning, tuple(calls), self._stopped)

@@ -1,0 +1,35 @@
+"""Finds stop strings in text that arrives in pieces."""
+
+
+def unfinished(text: str, marker: str) -> int:
+    """Where the longest ending of `text` starts that could grow into `marker`; the text's length if none could."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start != -1 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start == -1 else start
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, holding back whatever may be the start of one."""
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, text: str) -> str:
+        if self.stopped:
+            return ""
+        if not (self._stops and text):
+            return text
+        text = self._held + text
+        if found := [start for stop in self._stops if (start := text.find(stop)) != -1]:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        cut = min(unfinished(text, stop) for stop in self._stops)
+        self._held = text[cut:]
+        return text[:cut]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,79 @@
+"""Renders a chat with the model's own template."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import TemplateError
+
+from deployments.errors import InvalidRequest
+from deployments.protocol import Chat, Message
+from deployments.text.audit import Audit
+from deployments.text.history import spellings, text_of
+
+# Of the arguments that transformers itself acts on, a request may set these alone.
+OPEN_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message", "documents"})
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, processor: Any | None, placeholders: Mapping[str, str]) -> None:
+        self.from_processor = bool(getattr(processor, "chat_template", None))
+        self._owner: Any = processor if self.from_processor else tokenizer
+        self._placeholders = placeholders
+        templates = self._owner.chat_template or ""
+        self.source: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
+        self._words = frozenset(re.findall(r"\w+", self.source))
+        signature = inspect.signature(self._owner.apply_chat_template)
+        own = {*signature.parameters, *tokenizer.special_tokens_map, "messages", "conversations"}
+        self._reserved = own - OPEN_ARGUMENTS
+
+    def render(self, chat: Chat) -> str:
+        """With the first spelling of the history that the template takes whole."""
+        if not chat.messages:
+            raise InvalidRequest("a chat needs at least one message", "messages")
+        tools = [] if chat.tool_choice == "none" else chat.tools
+        arguments = self._arguments(chat.template_arguments)
+        if not self.source:
+            return self._transcript(chat.messages, tools)
+        refusals = []
+        for messages in spellings(chat.messages, self._placeholders):
+            audit = Audit(messages, tools, self._placeholders)
+            try:
+                audit.check(self._apply(audit.messages, audit.tools, arguments))
+            except InvalidRequest as refusal:
+                refusals.append(refusal)
+            else:
+                return self._apply(messages, tools, arguments)
+        # Later spellings mend what can be mended, so a refusal that the last of them still meets is the real cause.
+        raise next(
+            refusal for refusal in reversed(refusals) if not isinstance(refusal, _Crash) or refusal is refusals[0]
+        )
+
+    def _arguments(self, given: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(self._reserved & given.keys()):
+            raise InvalidRequest(f"chat_template_kwargs may not set '{reserved[0]}'", "chat_template_kwargs")
+        arguments = {"add_generation_prompt": not given.get("continue_final_message")}
+        if "enable_thinking" in given and "enable_thinking" not in self._words:
+            arguments["thinking"] = given["enable_thinking"]  # its name in DeepSeek's and Granite 3's templates
+        return {key: value for key, value in (arguments | given).items() if key in self._words | OPEN_ARGUMENTS}
+
+    def _apply(self, messages: list[Message], tools: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
+        try:
+            return self._owner.apply_chat_template(messages, tools=tools or None, tokenize=False, **arguments)
+        except Exception as error:  # a template is a program, and fails in any way on input that it did not expect
+            kind = InvalidRequest if type(error) is TemplateError else _Crash
+            raise kind(f"this model's chat template refused the messages: {error}", "messages") from error
+
+    def _transcript(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+        """For a model with no template: instructions and one question as they are, a longer talk with its roles."""
+        if tools or any(message.get("tool_calls") for message in messages):
+            raise InvalidRequest("this model has no chat template, so it cannot call tools", "tools")
+        turns = [(message["role"], text_of(message, self._placeholders)) for message in messages]
+        if all(role in ("system", "developer", "user") for role, _ in turns):
+            return "\n\n".join(text for _, text in turns if text)
+        return "".join(f"{role.capitalize()}: {text}\n" for role, text in turns) + "Assistant:"
+
+
+class _Crash(InvalidRequest):
+    """The template failed without meaning to, which says less than a refusal in its own words."""
