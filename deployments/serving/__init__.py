@@ -1,0 +1,1 @@
+"""What the Serve classes need of Ray: calls between deployments, routing, status, metrics and logs."""

@@ -1,0 +1,125 @@
+"""Our Prometheus metrics. Ray's exporter puts `ray_` before each name; docs/monitoring.md lists them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray.serve.metrics import Counter, Gauge, Histogram
+
+from deployments.errors import HandlerFailed, InvalidRequest, Overloaded, TimedOut, TooLarge, Unavailable
+from deployments.protocol import EngineLoad, Finish
+
+logger = logging.getLogger(__name__)
+
+SECONDS = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 180, 600]
+OUTCOMES = (
+    ((InvalidRequest, TooLarge, HandlerFailed), "invalid"),
+    ((Overloaded,), "overloaded"),
+    ((Unavailable,), "unavailable"),
+    ((TimedOut,), "timeout"),
+    ((asyncio.CancelledError, GeneratorExit), "cancelled"),
+)
+
+
+def _counter(name: str, description: str, *tags: str) -> Counter:
+    return Counter(f"modelyard_{name}", description, tag_keys=("model", *tags))
+
+
+def _gauge(name: str, description: str) -> Gauge:
+    return Gauge(f"modelyard_{name}", description, tag_keys=("model",))
+
+
+def _timer(name: str, description: str) -> Histogram:
+    return Histogram(f"modelyard_{name}_seconds", description, boundaries=SECONDS, tag_keys=("model",))
+
+
+class RequestMetrics:
+    """Kept by the ingress, which sees how every request ends. Nothing is recorded for each token."""
+
+    def __init__(self) -> None:
+        self._requests = _counter("requests", "Requests by how they ended.", "outcome")
+        self._retries = _counter("retries", "Attempts that were lost with their replica.")
+        self._tokens = _counter("tokens", "Prompt tokens, those of them found in the cache, and new tokens.", "kind")
+        self._request = _timer("request", "The whole of an answered request.")
+        self._first_token = _timer("first_token", "From a request's arrival at a replica to its first token.")
+        self._between_tokens = _timer("between_tokens", "A reply's mean time from one token to the next.")
+
+    def count_retry(self, model: str) -> None:
+        self._retries.inc(tags={"model": model})
+
+    @contextmanager
+    def observe(self, model: str) -> Iterator[list[Finish]]:
+        """Records and logs one request. The caller adds each choice's Finish to the list."""
+        finishes: list[Finish] = []
+        start = time.monotonic()
+        outcome = "ok"
+        try:
+            yield finishes
+        except BaseException as error:
+            outcome = next((name for kinds, name in OUTCOMES if isinstance(error, kinds)), "error")
+            raise
+        finally:
+            self._record(model, outcome, finishes, time.monotonic() - start)
+
+    def _record(self, model: str, outcome: str, finishes: list[Finish], seconds: float) -> None:
+        tags = {"model": model}
+        self._requests.inc(tags=tags | {"outcome": outcome})
+        if outcome == "ok":
+            self._request.observe(seconds, tags)
+        if not finishes:
+            logger.info("%s: %s in %.2f s", model, outcome, seconds)
+            return
+        prompt, cached = finishes[0].prompt_tokens, finishes[0].cached_tokens
+        generated = sum(finish.completion_tokens for finish in finishes)
+        for kind, count in (("prompt", prompt), ("cached", cached), ("generated", generated)):
+            if count:
+                self._tokens.inc(count, tags | {"kind": kind})
+        for finish in finishes:
+            self._first_token.observe(finish.first_token_seconds, tags)
+            if finish.completion_tokens > 1:
+                decoding = finish.seconds - finish.first_token_seconds
+                self._between_tokens.observe(decoding / (finish.completion_tokens - 1), tags)
+        logger.info("%s: %s in %.2f s, %d prompt and %d new tokens", model, outcome, seconds, prompt, generated)
+
+
+class CacheMetrics:
+    """Turns a cache's running totals into counts."""
+
+    def __init__(self, stage: str) -> None:
+        self._lookups = _counter("media_cache", "Look-ups of images and videos in a cache.", "stage", "result")
+        self._stage = stage
+        self._seen = {"hit": 0, "miss": 0}
+
+    def record(self, model: str, hits: int, misses: int) -> None:
+        for result, total in (("hit", hits), ("miss", misses)):
+            if total > self._seen[result]:
+                self._lookups.inc(total - self._seen[result], {"model": model, "stage": self._stage, "result": result})
+                self._seen[result] = total
+
+
+class EngineMetrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._waiting = _gauge("queue_size", "Sequences waiting for a place in the batch.")
+        self._running = _gauge("batch_size", "Sequences in the batch.")
+        self._pool = _gauge("pool_used_ratio", "The share of the key/value pool that live sequences hold.")
+        self._cache = CacheMetrics("encoder")
+
+    def record(self, load: EngineLoad) -> None:
+        tags = {"model": self._model}
+        self._waiting.set(load.waiting, tags)
+        self._running.set(load.running, tags)
+        self._pool.set(load.pages_used / max(1, load.pages), tags)
+        self._cache.record(self._model, load.media_hits, load.media_misses)
+
+
+class PoolMetrics:
+    def __init__(self) -> None:
+        self._preprocessing = _timer("preprocessing", "Fetching, decoding and processing a request's media.")
+        self._cache = CacheMetrics("processor")
+
+    def record(self, model: str, seconds: float, hits: int, misses: int) -> None:
+        self._preprocessing.observe(seconds, {"model": model})
+        self._cache.record(model, hits, misses)

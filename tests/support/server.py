@@ -1,0 +1,185 @@
+"""The real `serve run`, on free ports and apart from any other Ray on this machine."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+ROOT = Path(__file__).parents[2]
+START_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    metrics_url: str  # of a Ray that `serve run` started itself
+    pid: int
+    log_path: Path
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def processes(self):
+        """`serve run` and all that it started."""
+        return process_tree(self.pid)
+
+    def replicas(self, deployment):
+        return replica_processes(self.processes(), deployment)
+
+    def info(self, model, **options):
+        return httpx.get(f"{self.url}/models/{model}/info", timeout=30, **options).json()
+
+    def wait_for_log(self, text, seconds=START_SECONDS):
+        def logged():
+            log = self.log
+            assert text in log or "The `args` of this application are not valid" not in log, log
+            assert text in log or psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE, log
+            return text in log
+
+        wait_until(logged, seconds, explain=lambda: f"'{text}' is not in the log:\n{self.log}")
+
+
+@contextmanager
+def running_server(config, env=None, *, compile=False, wait=True, python=sys.executable):
+    """Runs a Serve config, given as a file's path or as our `args`.
+
+    Yields once no model is loading any more, or with `wait=False` as soon as the ingress answers. Models that do not
+    set `compile` get it from here, so that no compiler competes with the test; `compile=None` leaves them as they are.
+    With RAY_ADDRESS in `env` it joins that cluster.
+    """
+    with ray_environment() as (scratch, environment):
+        environment |= env or {}
+        port, metrics_port = free_ports(2)
+        path = scratch / "config.yaml"
+        path.write_text(yaml.safe_dump(_adapt(config, port, compile), sort_keys=False))
+        command = [python, "-c", "from ray.serve.scripts import cli; cli()", "run", str(path)]
+        command += ["--address", environment.get("RAY_ADDRESS", "local"), "--metrics-export-port", str(metrics_port)]
+        with started(command, environment, scratch / "serve.log") as process:
+            server = Server(
+                f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}", process.pid, scratch / "serve.log"
+            )
+            if wait:
+                server.wait_for_log("modelyard is serving at")
+            wait_until(lambda: _healthy(server.url), START_SECONDS, explain=lambda: server.log)
+            try:
+                yield server
+            except BaseException:
+                print(server.log[-20_000:])
+                raise
+
+
+@contextmanager
+def ray_environment():
+    """A scratch folder, and variables under which Ray keeps its files there and talks to loopback only."""
+    scratch = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))  # short, since a socket's path has at most 107 bytes
+    # Without this file in HOME, a Ray head asks the clouds' metadata addresses where it runs.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    inherited = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "MODELYARD_API_KEY")}
+    try:
+        yield (
+            scratch,
+            inherited
+            | {
+                "HOME": str(scratch),
+                "XDG_CACHE_HOME": str(cache),
+                "HF_HOME": os.environ.get("HF_HOME", str(cache / "huggingface")),
+                "HF_HUB_DISABLE_TELEMETRY": "1",
+                "RAY_TMPDIR": str(scratch),
+                "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                "RAY_DEDUP_LOGS": "0",
+                "PYTHONUNBUFFERED": "1",
+            },
+        )
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def started(command, environment, log_path):
+    """A process that is ended on the way out, with its descendants and nothing else."""
+    with log_path.open("wb") as log:
+        process = subprocess.Popen(command, env=environment, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        kill_tree(process.pid)
+        process.wait()
+
+
+def process_tree(pid):
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
+
+
+def kill_tree(pid):
+    """Stops them all first, so that none starts another while the rest are killed."""
+    stopped = set()
+    with suppress(psutil.NoSuchProcess):
+        while running := set(process_tree(pid)) - stopped:
+            stopped |= running
+            for process in running:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+    for process in stopped:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def replica_processes(processes, deployment):
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            title = " ".join(process.cmdline()).strip()
+            name = f"ray::ServeReplica:modelyard:{deployment}"
+            if title == name or title.startswith(f"{name}."):
+                found.append(process)
+    return found
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_until(condition, seconds=120, explain=None):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, explain() if explain else f"still false after {seconds} s"
+        time.sleep(0.25)
+    return value
+
+
+def _adapt(config, port, compile):
+    if isinstance(config, dict):
+        application = {"name": "modelyard", "import_path": "deployments.app:build", "args": config}
+        text = yaml.safe_dump({"applications": [application]}, sort_keys=False)
+    else:
+        text = Path(config).read_bytes()
+    adapted = yaml.safe_load(text)
+    adapted["http_options"] = {"host": "127.0.0.1", "port": port}
+    adapted["proxy_location"] = "HeadOnly"  # the nodes of a test cluster share this machine's ports
+    for application in adapted["applications"] if compile is not None else ():
+        for model in application["args"]["models"].values():
+            model.setdefault("compile", compile)
+    return adapted
+
+
+def _healthy(url):
+    try:
+        return httpx.get(f"{url}/health").status_code == 200
+    except httpx.TransportError:
+        return False
