@@ -1,10 +1,33 @@
 """Generation parameters under their one internal spelling, as a request or a model's `defaults` states them."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-TokenId = Annotated[int, Field(ge=0)]
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
+# A number may come as a string, but pydantic would also read `true` as 1.
+NUMERIC = BeforeValidator(_not_boolean)
+LARGEST = 2**31 - 1  # fits any integer tensor
+
+Count = Annotated[int, Field(ge=0, le=LARGEST), NUMERIC]
+Positive = Annotated[int, Field(ge=1, le=LARGEST), NUMERIC]
+TokenId = Count
+Probability = Annotated[float, Field(ge=0, le=1), NUMERIC]
+Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
+Factor = Annotated[float, Field(gt=0), NUMERIC]
+Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
+Stop = Annotated[str, Field(min_length=1)]
+Stops = Annotated[tuple[Stop, ...], BeforeValidator(_listed, json_schema_input_type=Stop | list[Stop])]
 
 
 class Parameters(BaseModel):
@@ -12,38 +35,38 @@ class Parameters(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    max_new_tokens: int | None = Field(None, ge=0)
-    min_new_tokens: int | None = Field(None, ge=0)
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] | None = None
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count | None = None
+    stop: Stops | None = None
     ignore_eos: bool | None = None
 
     do_sample: bool | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    temperature: float | None = Field(None, ge=0)
-    top_k: int | None = Field(None, ge=0)  # 0 turns it off
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    typical_p: float | None = Field(None, gt=0, le=1)
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), NUMERIC] | None = None
+    temperature: Annotated[float, Field(ge=0), NUMERIC] | None = None
+    top_k: Count | None = None  # 0 turns it off
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1), NUMERIC] | None = None
 
-    repetition_penalty: float | None = Field(None, gt=0)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    repetition_penalty: Factor | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100), NUMERIC]] | None = None
 
     # The other arguments of transformers' `generate` that are safe to take from a caller.
-    max_length: int | None = Field(None, ge=1)
-    min_length: int | None = Field(None, ge=0)
-    epsilon_cutoff: float | None = Field(None, ge=0, lt=1)
-    eta_cutoff: float | None = Field(None, ge=0, lt=1)
-    no_repeat_ngram_size: int | None = Field(None, ge=0)
-    encoder_no_repeat_ngram_size: int | None = Field(None, ge=0)
-    encoder_repetition_penalty: float | None = Field(None, gt=0)
+    max_length: Positive | None = None
+    min_length: Count | None = None
+    epsilon_cutoff: Cutoff | None = None
+    eta_cutoff: Cutoff | None = None
+    no_repeat_ngram_size: Count | None = None
+    encoder_no_repeat_ngram_size: Count | None = None
+    encoder_repetition_penalty: Factor | None = None
     bad_words_ids: tuple[Annotated[tuple[TokenId, ...], Field(min_length=1)], ...] | None = None
     suppress_tokens: tuple[TokenId, ...] | None = None
     begin_suppress_tokens: tuple[TokenId, ...] | None = None
     eos_token_id: TokenId | tuple[TokenId, ...] | None = None
     forced_bos_token_id: TokenId | None = None
     forced_eos_token_id: TokenId | tuple[TokenId, ...] | None = None
-    num_beams: int | None = Field(None, ge=1)
-    length_penalty: float | None = None
+    num_beams: Positive | None = None
+    length_penalty: Annotated[float, NUMERIC] | None = None
     early_stopping: bool | Literal["never"] | None = None

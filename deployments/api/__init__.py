@@ -1,0 +1,5 @@
+"""The HTTP dialects. Each translates to `Request` and from `Event`; none knows Ray or torch."""
+
+from deployments.api.app import create_app
+
+__all__ = ["create_app"]

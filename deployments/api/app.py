@@ -1,0 +1,95 @@
+"""The table of routes, and the application around it."""
+
+import time
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from deployments.api import status
+from deployments.api.errors import NoSuchRoute, WrongMethod
+from deployments.api.gateway import Gateway
+from deployments.api.huggingface import routes as huggingface
+from deployments.api.huggingface.cache import ReplyCache
+from deployments.api.openai.chat import chat_completions
+from deployments.api.openai.completions import completions
+from deployments.api.openai.responses import responses
+from deployments.api.openapi import Route, document
+from deployments.config import Settings
+from deployments.protocol import Backend
+
+PLAYGROUND = Path(__file__).parent.parent / "playground"
+
+# These answer under /models/NAME, and at the root for the model that the body names.
+MODEL_ROUTES: tuple[Route, ...] = (
+    ("POST", "/v1/chat/completions", chat_completions),
+    ("POST", "/v1/completions", completions),
+    ("POST", "/v1/responses", responses),
+    ("GET", "/v1/models", status.list_models),
+    ("GET", "/v1/models/{id:path}", status.get_model),
+    ("POST", "", huggingface.predict),
+    ("POST", "/generate", huggingface.generate),
+    ("POST", "/generate_stream", huggingface.generate_stream),
+    ("POST", "/tokenize", huggingface.tokenize),
+    ("GET", "/info", status.info),
+)
+ROUTES: tuple[Route, ...] = (
+    *((method, path or "/", endpoint) for method, path, endpoint in MODEL_ROUTES),
+    ("POST", "/predict", huggingface.predict),
+    ("GET", "/health", status.health),
+    *((method, "/models/{name}" + path, endpoint) for method, path, endpoint in MODEL_ROUTES),
+    ("GET", "/models/{name}/health", status.model_health),
+)
+
+
+def create_app(
+    settings: Settings, backend: Backend, api_key: str | None = None, *, send_request_id: bool = True
+) -> FastAPI:
+    """Turn `send_request_id` off behind a proxy that adds X-Request-ID to replies itself, as Ray's does."""
+    app = FastAPIOffline(
+        title="modelyard",
+        swagger_ui_parameters={"validatorUrl": None},  # or the page would send our address to swagger.io
+        redoc_url=None,
+        static_url="/docs/static",
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_route},
+    )
+    app.state.settings = settings
+    app.state.backend = backend
+    app.state.started = int(time.time())
+    app.state.reply_caches = {name: ReplyCache(model.compat.cached_replies) for name, model in settings.models.items()}
+    for method, path, endpoint in ROUTES:
+        app.add_api_route(path, endpoint, methods=[method])
+    app.openapi = cache(partial(document, ROUTES, settings, bool(api_key)))  # type: ignore[method-assign]
+    app.add_route("/ui", _playground, include_in_schema=False)
+    app.mount("/ui", StaticFiles(directory=PLAYGROUND, check_dir=False))
+
+    app.add_middleware(Gateway, limits=settings.limits, api_key=api_key, send_request_id=send_request_id)
+    if settings.ingress.cors_origins:  # outside the gateway: a preflight has no key, and errors need the headers too
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.ingress.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-ID", "Retry-After"],
+        )
+    return app
+
+
+async def _playground(request: Request) -> Response:
+    if request.scope["raw_path"].endswith(b"/"):
+        return RedirectResponse("../ui")  # the page's links are relative to the root
+    return FileResponse(PLAYGROUND / "index.html")
+
+
+async def _no_route(request: Request, error: Any) -> Response:
+    """Hands Starlette's own refusals to the gateway, so that its {"detail"} never leaves the server."""
+    if error.status_code == 405:
+        raise WrongMethod(f"This route does not take {request.method}. The routes are listed at /docs.")
+    raise NoSuchRoute("There is no such route. The routes are listed at /docs.")

@@ -1,0 +1,124 @@
+"""One HTTP request as a route sees it: its body, the model that it names, and the way to that model."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated, Any
+
+import fastapi
+
+from deployments.api import body, limits
+from deployments.config import Settings
+from deployments.errors import InvalidRequest, ModelNotFound, Unavailable
+from deployments.protocol import Backend, Event, MediaSource, Request
+
+PLACEHOLDERS = ("tgi", "dummy")  # what clients send for a model when they were given only a URL
+Batches = AsyncGenerator[list[Event], None]
+
+
+def resolve(settings: Settings, name: Any) -> str:
+    """The entry that answers to a name or a Hub id."""
+    if name is not None and not isinstance(name, str):
+        raise InvalidRequest("`model` must be a string.", "model")
+    if name in settings.models:
+        return name
+    if name is None or name in PLACEHOLDERS:
+        return settings.default
+    sharing = [entry for entry, model in settings.models.items() if model.source == name]
+    if len(sharing) == 1:
+        return sharing[0]
+    problem = "is the source of several models; use a name" if sharing else "does not exist"
+    raise ModelNotFound(f"The model '{name[:200]}' {problem}. The models are: {', '.join(settings.models)}.", "model")
+
+
+class Call:
+    def __init__(self, http: fastapi.Request) -> None:
+        self.http = http
+        self.id: str = http.state.id
+        self.settings: Settings = http.app.state.settings
+        self.backend: Backend = http.app.state.backend
+
+    @cached_property
+    def body(self) -> Any:
+        """Parsed JSON, or a `Binary`."""
+        if self.http.headers.get("content-encoding", "identity").lower() != "identity":
+            raise InvalidRequest("Compressed bodies are not read. Send the body with no Content-Encoding.")
+        return body.decode(self.http.state.body, self.http.headers.get("content-type", ""), self.settings.limits)
+
+    @cached_property
+    def model(self) -> str:
+        """The name in the path wins over the body's, and that over the query string's."""
+        name = self.http.path_params.get("name")
+        if name is None and self.http.method == "POST" and isinstance(self.body, dict):
+            name = self.body.get("model")
+        return resolve(self.settings, self.http.query_params.get("model") if name is None else name)
+
+    def refuse_handler(self) -> None:
+        if self.settings.models[self.model].family == "handler":
+            raise InvalidRequest(f"'{self.model}' runs its own handler.py, and answers only POST /models/{self.model}.")
+
+    def generate(self, requests: list[Request], media: list[MediaSource]) -> Batches:
+        """Runs prompts that differ in nothing else. Choices are numbered through them all: prompt × n + choice."""
+        self.refuse_handler()
+        model = self.settings.models[self.model]
+        if media and model.family != "vision":
+            raise InvalidRequest(f"'{self.model}' is a text model and cannot read the {media[0].kind}.", "messages")
+        limits.check_request(self.settings.limits, requests[0], media)
+        runs = (self._run(replace(request, id=self.id), media, index) for index, request in enumerate(requests))
+        if len(requests) == 1:
+            return next(runs)
+        # No more than a batch at a time, so that a long list neither overflows the queue nor keeps others out of it.
+        return _merge(runs, min(len(requests), max(1, model.max_batch // requests[0].n)))
+
+    async def _run(self, request: Request, media: list[MediaSource], index: int) -> Batches:
+        finished = 0
+        async with aclosing(self.backend.generate(self.model, request, media)) as batches:
+            async for batch in batches:
+                finished += sum(event.finish is not None for event in batch)
+                if batch:
+                    yield [replace(e, choice=index * request.n + e.choice) for e in batch] if index else batch
+        if finished < request.n:
+            raise Unavailable(f"'{self.model}' stopped before its reply was complete.")
+
+
+async def _merge(runs: Iterator[Batches], lanes: int) -> Batches:
+    """The first failure ends them all."""
+    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(lanes)
+
+    async def lane() -> None:
+        try:
+            for run in runs:
+                async with aclosing(run):
+                    async for batch in run:
+                        await queue.put(batch)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    tasks = [asyncio.create_task(lane()) for _ in range(lanes)]
+    try:
+        while lanes:
+            events: list[Event] = []
+            for item in [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]:
+                if isinstance(item, Exception):
+                    raise item
+                if item is None:
+                    lanes -= 1
+                else:
+                    events += item
+            if events:
+                yield events
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def _current(http: fastapi.Request) -> Call:
+    return Call(http)  # from a coroutine, because FastAPI would run a plain callable in a thread
+
+
+CurrentCall = Annotated[Call, fastapi.Depends(_current)]

@@ -1,0 +1,155 @@
+"""What every request passes through: its id, the key, the size of its body, its deadline, and its failure."""
+
+import asyncio
+import hmac
+import logging
+import re
+import uuid
+from contextlib import suppress
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from deployments.api import wire
+from deployments.api.errors import failure
+from deployments.config import Limits
+from deployments.errors import ModelyardError, TimedOut, TooLarge, Unauthorized
+
+logger = logging.getLogger(__name__)
+
+OPEN_PATHS = re.compile(r"/health|/openapi\.json|/(ui|docs)(/.*)?")
+USABLE_ID = re.compile(r"[!-~]{1,128}")  # anything else could forge a line of the log
+LAST_WORD_SECONDS = 5  # how long a client that has stopped reading gets to take its error
+
+
+class Gateway:
+    """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects.
+
+    It leaves `id` and `body` in the request's state. From then on it alone listens to the client, and cancels
+    the route when the client goes.
+    """
+
+    def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, send_request_id: bool) -> None:
+        self.app = app
+        self.limits = limits
+        self.api_key = api_key
+        self.send_request_id = send_request_id
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        given = request.headers.get("x-request-id", "")
+        request.state.id = given if USABLE_ID.fullmatch(given) else uuid.uuid4().hex
+        path = _normalize_path(scope)
+        sender = Sender(send, request.state.id if self.send_request_id else None)
+        try:
+            if self.api_key and not OPEN_PATHS.fullmatch(path):
+                _check_key(request.headers, self.api_key)
+            await self._run(request, sender)
+        except ClientDisconnect:
+            logger.info("request %s: the client left", request.state.id)
+        except ModelyardError as error:
+            # The message stays out of the log: it may quote the prompt.
+            logger.info("request %s: %s", request.state.id, type(error).__name__)
+            await sender.fail(error, path)
+        except Exception:
+            logger.exception("request %s failed", request.state.id)
+            await sender.fail(ModelyardError(f"Internal error; look for request {request.state.id} in the log."), path)
+
+    async def _run(self, request: Request, send: Send) -> None:
+        seconds = self.limits.request_seconds
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                request.state.body = await self._read_body(request)
+                await self._while_connected(request, send)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise TimedOut(f"The request took more than {seconds:g} seconds (limits.request_seconds).") from None
+
+    async def _while_connected(self, request: Request, send: Send) -> None:
+        async def watch() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            connection.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as connection:
+                watcher = asyncio.create_task(watch())
+                try:
+                    await self.app(request.scope, _silence, send)
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if not connection.expired():
+                raise
+            raise ClientDisconnect from None
+
+    async def _read_body(self, request: Request) -> bytes:
+        limit = self.limits.body_bytes
+        refusal = TooLarge(f"The body is larger than {limit} bytes (limits.body_bytes).")
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > limit:
+            raise refusal
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise refusal
+        return bytes(body)
+
+
+class Sender:
+    """ASGI's `send`, which remembers how far the reply has come so that a failure can take the right form."""
+
+    def __init__(self, send: Send, request_id: str | None) -> None:
+        self.send = send
+        self.request_id = request_id
+        self.started = False
+        self.ended = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.started = True
+            if self.request_id:
+                MutableHeaders(scope=message)["x-request-id"] = self.request_id
+        else:
+            self.ended = not message.get("more_body", False)
+        await self.send(message)
+
+    async def fail(self, error: ModelyardError, path: str) -> None:
+        told = failure(error, path)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_WORD_SECONDS):
+                if not self.started:
+                    await wire.JsonReply(told.body, told.status, told.headers)({"type": "http"}, _silence, self)
+                elif not self.ended:
+                    await self({"type": "http.response.body", "body": _error_event(told.body, path)})
+
+
+def _error_event(body: wire.Json, path: str) -> bytes:
+    if path.endswith("/v1/responses"):  # its events are told apart by their type
+        return wire.event({**body["error"], **body, "type": "error"}, "error")
+    return wire.event(body)
+
+
+def _normalize_path(scope: Scope) -> str:
+    """Drops a slash at the end, as few clients follow the redirect of a POST. Returns the path within the app."""
+    root = scope.get("root_path", "")
+    path = scope["path"].removeprefix(root).rstrip("/") or "/"
+    scope["path"] = root + path
+    return path
+
+
+def _check_key(headers: Headers, api_key: str) -> None:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+    if not (hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"):
+        raise Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+
+
+async def _silence() -> Message:
+    return await asyncio.Future()

@@ -1,0 +1,1 @@
+"""The dialect of Hugging Face: the Inference API, TGI, and the handlers written for them."""

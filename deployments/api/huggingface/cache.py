@@ -1,0 +1,31 @@
+"""The replies that a DSP server would have remembered, bounded, and only those that would come out the same again."""
+
+import hashlib
+
+from cachetools import LRUCache
+
+from deployments.api.choices import Choice
+from deployments.api.huggingface.request import Task
+from deployments.api.wire import Json
+
+LONGEST_REPLY = 65536  # characters, over all choices; with the count of replies, this bounds the memory
+
+
+class ReplyCache:
+    def __init__(self, size: int) -> None:
+        self.replies: LRUCache[bytes, list[Json]] = LRUCache(size)
+
+    def get(self, task: Task) -> list[Json] | None:
+        return self.replies.get(_key(task))
+
+    def put(self, task: Task, choices: list[Choice], outputs: list[Json]) -> None:
+        greedy = all(choice.finish and choice.finish.seed is None for choice in choices)
+        # What a URL points to may change.
+        repeatable = (greedy or task.options.seed is not None) and not task.media
+        small = not task.options.detailed and sum(len(output["text"]) for output in outputs) <= LONGEST_REPLY
+        if repeatable and small and self.replies.maxsize:
+            self.replies[_key(task)] = outputs
+
+
+def _key(task: Task) -> bytes:
+    return hashlib.sha256(repr((task.requests, task.options)).encode()).digest()

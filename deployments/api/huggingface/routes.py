@@ -1,0 +1,100 @@
+"""The bare POST, and TGI's /generate, /generate_stream and /tokenize."""
+
+import time
+from dataclasses import asdict
+from typing import ClassVar
+
+from starlette.responses import Response
+
+from deployments.api.body import as_object, validate
+from deployments.api.call import Call, CurrentCall
+from deployments.api.choices import collect
+from deployments.api.huggingface import reply
+from deployments.api.huggingface.cache import ReplyCache
+from deployments.api.huggingface.handler import call_handler
+from deployments.api.huggingface.request import Task, read_task
+from deployments.api.options import Shape
+from deployments.api.wire import EventStream, Json, JsonReply
+from deployments.config import Compat
+from deployments.errors import InvalidRequest
+
+TEXT_KEYS = {"text-generation": "generated_text", "summarization": "summary_text", "translation": "translation_text"}
+
+
+class TokenizeBody(Shape):
+    harmless: ClassVar = frozenset({"parameters"})  # TGI's clients send the body of /generate
+
+    model: str | None = None
+    inputs: str
+    add_special_tokens: bool = True
+
+
+async def predict(call: CurrentCall) -> Response:
+    """Generate, in the style of the Inference API.
+
+    The model's `compat` and `task` settings shape the reply. A raw image or video may be the body, with the question
+    as `prompt` in the query string. A model of the `handler` family gets the body as it is.
+    """
+    model = call.settings.models[call.model]
+    if model.family == "handler":
+        return await call_handler(call)
+    compat = model.compat
+    if compat.wrap_in_chat is None:
+        compat = compat.model_copy(update={"wrap_in_chat": model.family == "vision"})
+    task = read_task(call, compat)
+    if task.options.stream:
+        return _stream(call, task)
+    if compat.reply == "choices":
+        return JsonReply(await _choices(call, task))
+    if compat.reply == "object":
+        return JsonReply(await _one_output(call, task, TEXT_KEYS[model.task]))
+    return JsonReply(await _outputs(call, task, TEXT_KEYS[model.task]))
+
+
+async def generate(call: CurrentCall) -> Response:
+    """Generate one reply, in the style of TGI."""
+    task = read_task(call, Compat())
+    if task.options.stream:
+        return _stream(call, task)
+    return JsonReply(await _one_output(call, task, "generated_text"))
+
+
+async def generate_stream(call: CurrentCall) -> Response:
+    """Generate one reply as server-sent events, one for each token."""
+    return _stream(call, read_task(call, Compat(), stream=True))
+
+
+async def tokenize(call: CurrentCall) -> Response:
+    """List the tokens of a text, each with its place in it."""
+    call.refuse_handler()
+    body = validate(TokenizeBody, as_object(call.body))
+    spans = await call.backend.tokenize(call.model, body.inputs, body.add_special_tokens)
+    return JsonReply([asdict(span) for span in spans])
+
+
+def _stream(call: Call, task: Task) -> Response:
+    return EventStream(reply.stream(task, call.generate(task.requests, task.media)))
+
+
+async def _outputs(call: Call, task: Task, text_key: str) -> list[Json]:
+    return reply.outputs(task, await collect(call.generate(task.requests, task.media)), text_key)
+
+
+async def _one_output(call: Call, task: Task, text_key: str) -> Json:
+    if len(task.requests) * task.options.choices > 1:
+        raise InvalidRequest("The reply here is one object: no list of `inputs`, and no `n` above 1.", "n")
+    return (await _outputs(call, task, text_key))[0]
+
+
+async def _choices(call: Call, task: Task) -> Json:
+    """The reply of a DSP server."""
+    if len(task.requests) > 1:
+        raise InvalidRequest("This model takes one `prompt` at a time.", "prompt")
+    start = time.perf_counter()
+    cache: ReplyCache = call.http.app.state.reply_caches[call.model]
+    outputs = cache.get(task)
+    if outputs is None:
+        choices = await collect(call.generate(task.requests, task.media))
+        outputs = reply.outputs(task, choices, "text")
+        cache.put(task, choices, outputs)
+    return {"prompt": "".join(task.texts), "choices": outputs, "latency": (time.perf_counter() - start) * 1000}

@@ -1,0 +1,1 @@
+"""The dialect of OpenAI: completions, chat completions and responses."""

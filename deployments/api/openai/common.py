@@ -1,0 +1,123 @@
+"""What OpenAI's three generating routes share."""
+
+import time
+import uuid
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import Field
+from starlette.responses import Response
+
+from deployments.api import wire
+from deployments.api.call import Batches, Call
+from deployments.api.choices import Choice, by_choice, collect, logprob
+from deployments.api.options import Options, Shape
+from deployments.api.wire import Json
+from deployments.parameters import Count
+from deployments.protocol import Finish, Token
+
+
+class StreamOptions(Shape):
+    harmless: ClassVar = frozenset({"include_obfuscation", "continuous_usage_stats"})
+
+    include_usage: bool = False
+
+
+class OpenAiOptions(Options):
+    harmless: ClassVar = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+    )
+    neutral: ClassVar = {
+        "watermark": (False,),
+        "best_of": (1,),
+        "suffix": ("",),
+        "echo": (False,),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "skip_special_tokens": (True,),
+    }
+    spellings: ClassVar = Options.spellings | {"max_completion_tokens": "max_new_tokens"}
+
+    max_completion_tokens: Count | None = Field(None, description="The same as `max_tokens`, and wins over it.")
+    stream_options: StreamOptions = StreamOptions()
+
+
+@dataclass
+class Usage:
+    n: int
+    prompt: int = 0
+    cached: int = 0
+    completion: int = 0
+
+    def add(self, choice: Choice) -> None:
+        if choice.finish:
+            self.completion += choice.finish.completion_tokens
+            if choice.index % self.n == 0:  # a prompt counts once, however many choices it has
+                self.prompt += choice.finish.prompt_tokens
+                self.cached += choice.finish.cached_tokens
+
+    def to_json(self) -> Json:
+        return {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        }
+
+
+def new_id(prefix: str) -> str:
+    return prefix + uuid.uuid4().hex[:24]
+
+
+def envelope(call: Call, id_prefix: str, kind: str) -> Json:
+    return {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": call.model}
+
+
+async def plain_reply(
+    head: Json, options: OpenAiOptions, batches: Batches, render: Callable[[Choice], Json]
+) -> Response:
+    choices = await collect(batches)
+    usage = Usage(options.n)
+    for choice in choices:
+        usage.add(choice)
+    return wire.JsonReply(head | {"choices": [render(choice) for choice in choices], "usage": usage.to_json()})
+
+
+async def chunks(
+    head: Json, options: OpenAiOptions, batches: Batches, render: Callable[[Choice], list[Json]]
+) -> AsyncGenerator[bytes, None]:
+    """`render` gets all that a batch holds of one choice, so that its tokens go out as one chunk."""
+    usage = Usage(options.n)
+    async with aclosing(batches):
+        async for batch in batches:
+            write = b""
+            for part in by_choice(batch):
+                usage.add(part)
+                write += b"".join(wire.event(head | {"choices": [choice]}) for choice in render(part))
+            yield write
+    last = wire.event(head | {"choices": [], "usage": usage.to_json()}) if options.stream_options.include_usage else b""
+    yield last + b"data: [DONE]\n\n"
+
+
+def finish_reason(finish: Finish | None, called: bool = False) -> str | None:
+    if finish is None:
+        return None
+    return "length" if finish.reason == "length" else "tool_calls" if called else "stop"
+
+
+def token_name(token: Token) -> str:
+    """Part of a character is spelled by its bytes, so that no two alternatives look the same."""
+    try:
+        return token.raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.raw)
+
+
+def token_logprobs(tokens: list[Token]) -> list[Json]:
+    def entry(token: Token) -> Json:
+        return {"token": token_name(token), "logprob": logprob(token), "bytes": list(token.raw)}
+
+    return [entry(token) | {"top_logprobs": [entry(other) for other in token.alternatives]} for token in tokens]

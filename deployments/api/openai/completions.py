@@ -1,0 +1,133 @@
+"""/v1/completions."""
+
+import codecs
+from typing import Annotated, Any
+
+from pydantic import Field
+from starlette.responses import Response
+
+from deployments.api import limits
+from deployments.api.body import as_object, validate
+from deployments.api.call import CurrentCall
+from deployments.api.choices import Choice, logprob
+from deployments.api.grammars import Format
+from deployments.api.openai.common import OpenAiOptions, chunks, envelope, finish_reason, plain_reply, token_name
+from deployments.api.wire import EventStream, Json
+from deployments.errors import InvalidRequest
+from deployments.parameters import LARGEST, Count
+from deployments.protocol import Request, Token
+
+Prompt = str | list[int]
+
+
+class CompletionBody(OpenAiOptions):
+    # Checked by `prompts`: pydantic would try each branch of the union on every one of a million token ids.
+    prompt: Annotated[Any, Field(description="A text, a list of token ids, or a list of either.")]
+    echo: bool = Field(False, description="Put the prompt, and its log-probabilities, before the reply.")
+    logprobs: Count | None = Field(None, description="Report log-probabilities, with this many alternatives.")
+    add_special_tokens: bool = True
+    response_format: Format | None = None
+
+    def prompts(self) -> list[Prompt]:
+        prompt = self.prompt
+        prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+        if not all(isinstance(each, str) or _is_token_ids(each) for each in prompts):
+            raise InvalidRequest("`prompt` must be a text, a list of token ids, or a list of either.", "prompt")
+        return prompts
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(type(i) is int and 0 <= i <= LARGEST for i in prompt)
+
+
+async def completions(call: CurrentCall) -> Response:
+    """Continue a text, or several."""
+    body = validate(CompletionBody, as_object(call.body))
+    prompts = body.prompts()
+    limits.check(call.settings.limits, "prompts", len(prompts), "prompts", "prompt")
+    parameters = body.to_parameters()
+    grammar = body.response_format.to_grammar("response_format") if body.response_format else None
+    requests = [
+        Request(
+            prompt,
+            parameters,
+            "completions",
+            n=body.n,
+            stream=body.stream,
+            grammar=grammar,
+            logprobs=body.logprobs,
+            echo=body.echo,
+            add_special_tokens=body.add_special_tokens,
+        )
+        for prompt in prompts
+    ]
+    batches = call.generate(requests, [])
+    head = envelope(call, "cmpl-", "text_completion")
+    writer = Writer(body, prompts)
+    if body.stream:
+        return EventStream(chunks(head, body, batches, lambda part: [writer.render(part)]))
+    return await plain_reply(head, body, batches, writer.render)
+
+
+class Writer:
+    """Renders a choice, whole or part by part."""
+
+    def __init__(self, body: CompletionBody, prompts: list[Prompt]) -> None:
+        self.body = body
+        self.prompts = prompts
+        self.written: dict[int, int] = {}  # characters so far, for each choice that has begun
+
+    def render(self, part: Choice) -> Json:
+        echoed = self._echo(part) if self.body.echo and part.index not in self.written else ""
+        start = self.written.get(part.index, 0)
+        text = echoed + part.text
+        self.written[part.index] = start + len(text)
+        return {
+            "index": part.index,
+            "text": text,
+            "logprobs": None if self.body.logprobs is None else _logprobs(part, echoed, start),
+            "finish_reason": finish_reason(part.finish),
+        }
+
+    def _echo(self, part: Choice) -> str:
+        prompt = self.prompts[part.index // self.body.n]
+        return prompt if isinstance(prompt, str) else b"".join(t.raw for t in part.prompt).decode(errors="replace")
+
+
+def _logprobs(part: Choice, echoed: str, start: int) -> Json:
+    tokens = [*part.prompt, *part.tokens]
+    offsets = _offsets(part.prompt, echoed)
+    position = start + len(echoed)
+    for event in part.events:
+        if event.token:
+            offsets.append(position)
+        position += len(event.text)
+    return {
+        "tokens": [token_name(token) for token in tokens],
+        "token_logprobs": [logprob(token) for token in tokens],
+        "top_logprobs": [_top(token) for token in tokens],
+        "text_offset": offsets,
+    }
+
+
+def _offsets(tokens: tuple[Token, ...], text: str) -> list[int]:
+    """Where each token starts in the text. What the tokenizer added, such as BOS or a first space, takes no room."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    offsets, position = [], 0
+    for token in tokens:
+        offsets.append(position)
+        piece = decoder.decode(token.raw)
+        if not text.startswith(piece, position):
+            piece = "" if token.special else piece.removeprefix(" ")
+        position = min(position + len(piece), len(text))
+    return offsets
+
+
+def _top(token: Token) -> dict[str, float | None] | None:
+    if token.logprob is None:
+        return None
+    # The likeliest comes first and keeps its name: lm-eval compares the largest value here with the token's own.
+    top: dict[str, float | None] = {}
+    for candidate in (*token.alternatives, token):
+        top.setdefault(token_name(candidate), logprob(candidate))
+    return top

@@ -1,0 +1,132 @@
+"""The document behind /docs. Routes read their own bodies, so FastAPI cannot work these parts out."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from inspect import getdoc
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from deployments.api import status
+from deployments.api.call import PLACEHOLDERS
+from deployments.api.errors import KINDS, speaks_openai
+from deployments.api.huggingface import routes as huggingface
+from deployments.api.huggingface.request import GenerateOptions
+from deployments.api.messages import ChatMessage
+from deployments.api.openai.chat import ChatBody, chat_completions
+from deployments.api.openai.completions import CompletionBody, completions
+from deployments.api.openai.responses import ResponseBody, responses
+from deployments.api.wire import Json
+from deployments.config import Settings
+
+Route = tuple[str, str, Callable[..., Any]]
+QUESTION = "What is the capital of France?"
+
+
+class GenerateBody(GenerateOptions):
+    """`prompt` may stand for `inputs`, and DSP's `kwargs` for `parameters`."""
+
+    inputs: str | list[str] | list[ChatMessage]
+    parameters: GenerateOptions | None = None
+
+
+class HuggingFaceError(BaseModel):
+    error: str
+    error_type: str
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class OpenAiError(BaseModel):
+    error: ErrorDetail
+
+
+@dataclass(frozen=True)
+class Body:
+    shape: type[BaseModel]
+    example: Json
+    streams: bool = True
+
+
+GENERATE = Body(GenerateBody, {"inputs": QUESTION, "parameters": {"max_new_tokens": 20}})
+BODIES: dict[Callable[..., Any], Body] = {
+    chat_completions: Body(ChatBody, {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 20}),
+    completions: Body(CompletionBody, {"prompt": "The capital of France is", "max_tokens": 8}),
+    responses: Body(ResponseBody, {"input": QUESTION, "max_output_tokens": 20}),
+    huggingface.predict: GENERATE,
+    huggingface.generate: GENERATE,
+    huggingface.generate_stream: GENERATE,
+    huggingface.tokenize: Body(huggingface.TokenizeBody, {"inputs": QUESTION}, streams=False),
+}
+
+
+def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json:
+    # The document is open to all, so with a key it must not tell the models' names.
+    model = PLACEHOLDERS[0] if has_key else _example_model(settings)
+    paths: Json = {}
+    for method, path, endpoint in routes:
+        operation = _operation(path, endpoint, model)
+        if has_key and endpoint is not status.health:
+            operation["security"] = [{"key": []}]
+        paths[path.replace(":path", "")] = {method.lower(): operation}
+    shapes = [HuggingFaceError, OpenAiError, *(body.shape for body in BODIES.values())]
+    _, schemas = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_reference("{model}"))
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "modelyard",
+            "version": status.VERSION,
+            "description": f"A request that names no model, or `{PLACEHOLDERS[0]}`, goes to the default model.",
+        },
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    }
+
+
+def _example_model(settings: Settings) -> str:
+    """The likeliest to have a chat template, and so to answer every example."""
+    order = ["causal", "vision", "seq2seq", "handler"]
+    names = [settings.default, *settings.models]
+    return min(names, key=lambda name: order.index(settings.models[name].family))
+
+
+def _operation(path: str, endpoint: Callable[..., Any], model: str) -> Json:
+    openai = speaks_openai(path)
+    summary, _, description = (getdoc(endpoint) or "").partition("\n\n")
+    error = _json(OpenAiError if openai else HuggingFaceError)
+    statuses = sorted({kind.openai_status if openai else kind.status for kind in KINDS.values()})
+    replies: Json = {"application/json": {}}
+    operation = {
+        "tags": [("OpenAI" if openai else "Hugging Face") + (", for one model" if "{name}" in path else "")],
+        "summary": summary,
+        "description": description,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": model}
+            for name in ("name", "id")
+            if "{" + name in path
+        ],
+        "responses": {
+            "200": {"description": "The reply.", "content": replies},
+            "default": {"description": f"An error: {', '.join(map(str, statuses))}.", "content": error},
+        },
+    }
+    if body := BODIES.get(endpoint):
+        example = body.example if "{name}" in path else {"model": model} | body.example
+        operation["requestBody"] = {"required": True, "content": _json(body.shape, example=example)}
+        if body.streams:
+            replies["text/event-stream"] = {}
+    return operation
+
+
+def _json(shape: type[BaseModel], **rest: Any) -> Json:
+    return {"application/json": {"schema": {"$ref": _reference(shape.__name__)}, **rest}}
+
+
+def _reference(name: str) -> str:
+    return f"#/components/schemas/{name}"

@@ -1,0 +1,52 @@
+"""Replies as bytes: JSON, and server-sent events."""
+
+import json
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+Json = dict[str, Any]
+
+
+def encode(value: Any) -> bytes:
+    # ASCII only, because clients split a stream with `splitlines`, which also breaks at U+2028 and U+0085.
+    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+
+
+def event(value: Json, name: str | None = None) -> bytes:
+    heading = f"event: {name}\n".encode() if name else b""
+    return heading + b"data: " + encode(value) + b"\n\n"
+
+
+class JsonReply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return encode(content)
+
+
+class EventStream(Response):
+    """Sends each item as one write, since a write costs Ray about 1.5 ms of CPU.
+
+    The headers wait for the first item, so a request that is refused at admission still gets its status.
+    """
+
+    def __init__(self, writes: AsyncGenerator[bytes, None]) -> None:
+        self.writes = writes
+        self.background = None
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self.writes) as writes:
+            first = await anext(writes)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for write in writes:
+                if write:
+                    await send({"type": "http.response.body", "body": write, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
