@@ -5,17 +5,23 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import fastapi
 
 from deployments.api import body, limits
-from deployments.config import Settings
+from deployments.config import ModelSettings, Settings
 from deployments.errors import InvalidRequest, ModelNotFound, Unavailable
 from deployments.protocol import Backend, Event, MediaSource, Request
 
 PLACEHOLDERS = ("tgi", "dummy")  # what clients send for a model when they were given only a URL
 Batches = AsyncGenerator[list[Event], None]
+
+
+def hub_id(model: ModelSettings) -> str | None:
+    """None for a folder, whose path is not for callers to see. The settings make every folder absolute."""
+    return None if PurePath(model.source).is_absolute() else model.source
 
 
 def resolve(settings: Settings, name: Any) -> str:
@@ -26,7 +32,7 @@ def resolve(settings: Settings, name: Any) -> str:
         return name
     if name is None or name in PLACEHOLDERS:
         return settings.default
-    sharing = [entry for entry, model in settings.models.items() if model.source == name]
+    sharing = [entry for entry, model in settings.models.items() if hub_id(model) == name]
     if len(sharing) == 1:
         return sharing[0]
     problem = "is the source of several models; use a name" if sharing else "does not exist"

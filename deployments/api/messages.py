@@ -14,6 +14,7 @@ from deployments.protocol import Chat, MediaSource, Message
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+PARTS_PER_MESSAGE = 8  # on average, in a conversation of the greatest length
 PART_TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
@@ -148,7 +149,9 @@ def check_message_count(messages: Any, param: str, settings: Limits) -> None:
         limits.check(settings, "messages", len(messages), "messages", param)
         lists = (value for message in messages if isinstance(message, dict) for value in message.values())
         parts = sum(len(value) for value in lists if isinstance(value, list))
-        limits.check(settings, "message_parts", parts, "parts and tool calls in the messages", param)
+        if parts > PARTS_PER_MESSAGE * settings.messages:
+            limit = f"{PARTS_PER_MESSAGE} times {settings.messages} (limits.messages)"
+            raise InvalidRequest(f"`{param}`: {parts} parts and tool calls, but the limit is {limit}.", param)
 
 
 def _tool(tool: dict[str, Any], name: str) -> dict[str, Any]:

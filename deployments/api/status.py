@@ -2,11 +2,10 @@
 
 import asyncio
 from importlib.metadata import version
-from pathlib import PurePath
 
 from starlette.responses import Response
 
-from deployments.api.call import Call, CurrentCall, resolve
+from deployments.api.call import Call, CurrentCall, hub_id, resolve
 from deployments.api.wire import Json, JsonReply
 from deployments.config import ModelSettings
 from deployments.errors import Unavailable
@@ -45,7 +44,7 @@ async def info(call: CurrentCall) -> Response:
         | {
             "defaults": defaults.model_dump(mode="json", exclude_none=True),
             "limits": limits.model_dump(),
-            "model_id": _public_source(call.model, model),
+            "model_id": hub_id(model) or call.model,
             "model_sha": model.revision,
             "model_dtype": loaded and loaded.dtype,
             "model_device_type": loaded and loaded.device,
@@ -97,10 +96,3 @@ def _summary(call: Call, name: str, status: ModelStatus) -> Json:
 
 def _context(model: ModelSettings, status: ModelStatus) -> int | None:
     return status.info.max_context if status.info else model.max_context
-
-
-def _public_source(name: str, model: ModelSettings) -> str:
-    """The Hub id. A folder's path is not for callers to see, so such a model goes by its name."""
-    source = PurePath(model.source)
-    is_hub_id = len(source.parts) <= 2 and not source.is_absolute() and not model.source.startswith((".", "~"))
-    return model.source if is_hub_id else name
