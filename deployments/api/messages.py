@@ -124,7 +124,8 @@ class ChatOptions(Shape):
             raise InvalidRequest("`tools`: two tools have the same name.", "tools")
         choice, forced = self.tool_choice, None
         if isinstance(choice, dict):
-            choice, forced = "required", _tool(choice, "tool_choice")["function"]["name"]
+            forced = _tool(choice, "tool_choice")["function"]["name"]
+            choice = "required"
             if forced not in names:
                 raise InvalidRequest(f"`tool_choice` names '{forced}', which is not in `tools`.", "tool_choice")
         if choice == "required" and not tools:
@@ -164,7 +165,8 @@ def _tool(tool: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _message(message: ChatMessage) -> Message:
-    result = message.model_dump(exclude_none=True, exclude={"content"}) | {"content": message.content}
+    result = message.model_dump(exclude_none=True, exclude={"content"})
+    result["content"] = message.content
     if isinstance(message.content, list):
         result["content"] = [
             {"type": "text", "text": part.text} if part.type == "text" else {"type": part.type}

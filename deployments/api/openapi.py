@@ -75,7 +75,7 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
         if has_key and endpoint is not status.health:
             operation["security"] = [{"key": []}]
         paths[path.replace(":path", "")] = {method.lower(): operation}
-    shapes = [HuggingFaceError, OpenAiError, *(body.shape for body in BODIES.values())]
+    shapes: list[type[BaseModel]] = [HuggingFaceError, OpenAiError, *(body.shape for body in BODIES.values())]
     _, schemas = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_reference("{model}"))
     return {
         "openapi": "3.1.0",

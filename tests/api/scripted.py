@@ -29,7 +29,7 @@ EOS = Token(2, b"</s>", special=True)
 PROMPT = (Token(1, b"<s>", True), Token(5, b"H", False, -3.0), Token(6, b"i", False, -4.0))
 
 
-def word(text, **fields):
+def word(text, /, **fields):
     return Event(0, Token(10 + len(text), text.encode(), special=False), **{"text": text} | fields)
 
 

@@ -112,7 +112,7 @@ class ResponseWriter:
     def _place(self) -> Json:
         return {"item_id": self.output[-1]["id"], "output_index": len(self.output) - 1}
 
-    def _emit(self, name: str, **fields: Any) -> None:
+    def _emit(self, name: str, /, **fields: Any) -> None:
         """Encodes at once, because the items go on changing."""
         kind = f"response.{name}"
         self.events.append(wire.event({"type": kind, "sequence_number": self.sequence, **fields}, kind))

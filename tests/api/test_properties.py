@@ -1,0 +1,139 @@
+"""Seeded searches for a body that gets no clean answer, and for a stream that differs from the plain reply."""
+
+import asyncio
+import json
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import response_schema_conformance
+
+from deployments.api.app import ROUTES
+from deployments.api.huggingface.reply import Stripper
+from deployments.api.huggingface.request import GenerateOptions
+from deployments.api.openai.chat import ChatBody
+from deployments.api.openai.completions import CompletionBody
+from deployments.api.openai.responses import ResponseBody
+from tests.api.scripted import TOOLS, ScriptedBackend, connect, events, make_app, word
+
+seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+
+FIELDS = sorted(
+    {name for body in (GenerateOptions, ChatBody, CompletionBody, ResponseBody) for name in body.model_fields}
+)
+WORDS = "type text image image_url video url fps role content function name arguments schema value json_schema json"
+WORDS += " regex user assistant tool function_call function_call_output reasoning call_id output format required"
+words = st.sampled_from([*WORDS.split(), "inputs", "parameters", "kwargs"])
+keys = words | st.sampled_from(FIELDS)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | words,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+CALL = {"id": "c", "function": {"name": "weather", "arguments": {}}}
+MESSAGES = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}, {"image_url": {"url": "u"}}, {"video": ["f"]}]},
+    {"role": "assistant", "tool_calls": [CALL]},
+]
+FORMAT = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
+ITEMS = [{"type": "reasoning", "summary": [{"text": "a"}]}, {"type": "function_call", "call_id": "c", "name": "w"}]
+VALID = {
+    "/models/eyes": {"inputs": MESSAGES, "tools": TOOLS, "parameters": {"grammar": FORMAT, "details": True}},
+    "/models/eyes?stream=true": {"inputs": "a", "parameters": {"top_n_tokens": 1}},
+    "/models/dsp": {"prompt": "a", "kwargs": {"n": 2, "frequency_penalty": 0}},
+    "/tokenize": {"inputs": "a"},
+    "/v1/completions": {"prompt": [[1], [2]], "echo": True, "logprobs": 1, "logit_bias": {"1": 1}},
+    "/v1/chat/completions": {"model": "eyes", "messages": MESSAGES, "tools": TOOLS, "tool_choice": TOOLS[0]},
+    "/v1/responses": {"model": "eyes", "input": MESSAGES + ITEMS, "text": {"format": FORMAT}, "tools": TOOLS},
+}
+
+
+@pytest.fixture(scope="module")
+def served():
+    backend = ScriptedBackend()
+    client = connect(backend)
+    with asyncio.Runner() as runner:
+        yield backend, lambda path, **sent: runner.run(asyncio.wait_for(client.post(path, **sent), 10))
+
+
+def damage(draw, value):
+    """The same value, with one thing somewhere inside it replaced or added."""
+    if isinstance(value, dict) and value and draw(st.integers(0, 7)):
+        key = draw(st.sampled_from(list(value)) | keys)
+        return value | {key: damage(draw, value.get(key))}
+    if isinstance(value, list) and value and draw(st.integers(0, 7)):
+        index = draw(st.integers(0, len(value) - 1))
+        return [*value[:index], damage(draw, value[index]), *value[index + 1 :]]
+    return draw(values)
+
+
+def assert_clean(reply):
+    assert reply.status_code in (200, 400, 404, 422), reply.text
+    if reply.status_code == 200:
+        assert "Internal error" not in reply.text
+    else:
+        assert reply.json()["error"]
+
+
+@pytest.mark.parametrize("path", VALID)
+@settings(seeded, max_examples=150)
+@given(data=st.data())
+def test_a_damaged_body_gets_an_answer_or_a_stated_error(served, path, data):
+    _, post = served
+    assert_clean(post(path, content=json.dumps(damage(data.draw, VALID[path]))))
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_the_undamaged_bodies_are_valid(served, path):
+    _, post = served
+    assert post(path, json=VALID[path]).status_code == 200
+
+
+@settings(seeded, max_examples=200)
+@given(
+    start=st.sampled_from([b"", b"{", b'{"inputs":"', b"\xff\xfe", b"\0\0\0\x10ftyp", b"RIFF", b"PK\3\4"]),
+    rest=st.binary(max_size=40),
+    charset=st.sampled_from(["utf-8", "utf-16", "hex", "none", "idna", "unicode_escape", "utf-7", '"']),
+)
+def test_any_bytes_get_an_answer_or_a_stated_error(served, start, rest, charset):
+    _, post = served
+    assert_clean(post("/models/eyes", content=start + rest, headers={"content-type": f"text/plain; charset={charset}"}))
+
+
+@settings(seeded, max_examples=40)
+@given(pieces=st.lists(st.text('a \n"世\u2028\x85😀', max_size=3), min_size=1, max_size=8), size=st.integers(1, 4))
+def test_every_stream_adds_up_to_the_text(served, pieces, size):
+    backend, post = served
+    backend.script, backend.batch_size = [word(piece) for piece in pieces], size
+
+    def joined(path, body, read):
+        return "".join(read(e) for e in events(post(path, json=body | {"stream": True})) if e != "[DONE]")
+
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    text = "".join(pieces)
+    assert joined("/", {"inputs": "a"}, lambda e: e["token"]["text"]) == text
+    assert joined("/v1/completions", {"prompt": "a"}, lambda e: e["choices"][0]["text"]) == text
+    assert joined("/v1/chat/completions", chat, lambda e: e["choices"][0]["delta"].get("content", "")) == text
+    assert joined("/v1/responses", {"input": "a"}, lambda e: e.get("delta", "")) == text
+    assert "".join(map(Stripper(started=False).push, pieces)) == text.strip()
+
+
+@pytest.fixture(scope="module")
+def openapi():
+    return schemathesis.openapi.from_asgi("/openapi.json", make_app(ScriptedBackend()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", GenerationMode)
+@pytest.mark.parametrize(("method", "path"), [(method, path.replace(":path", "")) for method, path, _ in ROUTES])
+@settings(seeded, max_examples=8)
+@given(data=st.data())
+def test_schemathesis_finds_no_server_error(openapi, method, path, mode, data):
+    if method == "GET":
+        mode = GenerationMode.POSITIVE  # there is no body to get wrong
+    names = {name: "eyes" for name in ("name", "id") if f"{{{name}}}" in path}
+    case = data.draw(openapi[path][method].as_strategy(generation_mode=mode, path_parameters=names))
+    case.call_and_validate(checks=[not_a_server_error, response_schema_conformance])
