@@ -42,6 +42,8 @@ def decode_image(data: bytes, limits: Limits, keep_pixels: int | None = None) ->
             factor = math.ceil(math.sqrt(image.width * image.height / keep_pixels)) if keep_pixels else 1
             turn = _turn(image)
             visible = _flatten(image, factor)
+            if image.format == "TIFF":
+                visible = _square_pixels(visible, image.info.get("dpi"))
     except InvalidRequest:
         raise
     except Image.DecompressionBombError:
@@ -56,6 +58,14 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # a viewer shows the picture although its metadata is damaged
         return None
+
+
+def _square_pixels(image: Image.Image, dpi: tuple[float, float] | None) -> Image.Image:
+    """A fax has half as many dots down as across. Viewers correct that for TIFF, and ignore other formats' density."""
+    across, down = map(float, dpi or (1, 1))
+    if 1.5 * down < across < 2.5 * down:
+        return image.resize((math.ceil(image.width * down / across), image.height))
+    return image
 
 
 def _flatten(image: Image.Image, factor: int) -> Image.Image:

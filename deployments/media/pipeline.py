@@ -5,14 +5,13 @@ import hashlib
 import logging
 import math
 import os
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from deployments.checkpoints import load_processor
 from deployments.config import MEGABYTE, Settings
 from deployments.errors import InvalidRequest, LoadFailed, Unavailable
-from deployments.media.cache import MediaCache
+from deployments.media.cache import MediaCache, size_of
 from deployments.media.fetch import Fetcher
 from deployments.media.processor import Item, MediaProcessor
 from deployments.media.references import read_reference
@@ -61,17 +60,22 @@ class MediaPipeline:
         for source in sources:
             if not processor.reads(source.kind):
                 raise InvalidRequest(f"the model '{model}' does not read {source.kind}s")
-        seen: Counter[str] = Counter()
-        labels = []
-        for source in sources:
-            seen[source.kind] += 1
-            labels.append(f"{source.kind} {seen[source.kind]}")
+        size, limit = 0, self._settings.limits.media_bytes
 
         async def prepare_one(index: int) -> Media:
+            nonlocal size
+            kind = sources[index].kind
             try:
-                return await self._prepare(model, processor, sources[index])
+                media = await self._prepare(model, processor, sources[index])
             except InvalidRequest as error:
-                raise InvalidRequest(f"{labels[index]}: {error}") from error
+                number = 1 + sum(earlier.kind == kind for earlier in sources[:index])
+                raise InvalidRequest(f"{kind} {number}: {error}") from error
+            size += size_of(media)
+            if size > limit:
+                raise InvalidRequest(
+                    f"once processed, the images and videos are over {limit} bytes (limits.media_bytes)"
+                )
+            return media
 
         return await gather(prepare_one, range(len(sources)), _ITEMS_AT_ONCE)
 
@@ -122,7 +126,7 @@ class MediaPipeline:
         return Item(source.kind, digest.digest(), contents if is_list else contents[0], source.fps)
 
     async def _processor(self, model: str) -> MediaProcessor:
-        """Loaded once, whoever asks first and whether or not they stay. After a failure, the next caller tries again."""
+        """Loaded once, whoever asks first and whether or not they stay. After a failure, the next tries again."""
         loading = self._processors.get(model)
         if loading is None or (loading.done() and loading.exception()):
             loading = self._processors[model] = asyncio.create_task(self._load(model))

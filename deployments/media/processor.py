@@ -37,7 +37,7 @@ class MediaProcessor:
 
     def __init__(self, processor: Any, limits: Limits) -> None:
         self._processor = processor
-        self._videos = getattr(processor, "video_processor", None)
+        self._videos: Any = getattr(processor, "video_processor", None)
         self._limits = limits
 
     def reads(self, kind: MediaKind) -> bool:
@@ -50,11 +50,18 @@ class MediaProcessor:
         try:
             # Tensors for torch and not for numpy, because some processors pad and stack only those.
             outputs = self._processor(
-                text=[placeholder], **inputs, return_text_replacement_offsets=True, return_tensors="pt"
+                text=[placeholder],
+                **inputs,
+                add_special_tokens=False,
+                return_text_replacement_offsets=True,
+                return_tensors="pt",
             )
         except ValueError as error:
             raise InvalidRequest(f"the model's processor refused the {item.kind}: {error}") from error
-        replacement = outputs.pop("text_replacement_offsets")[0][0]["replacement"]
+        if offsets := outputs.pop("text_replacement_offsets", None):
+            replacement = offsets[0][0]["replacement"]
+        else:  # an older processor reports none, but its whole text is the replacement
+            replacement = self._processor.tokenizer.decode(outputs["input_ids"][0])
         tensors = {key: np.asarray(value) for key, value in outputs.items() if key not in _TEXT_OUTPUTS}
         return Media(item.kind, item.digest, replacement, tensors)
 
@@ -93,7 +100,7 @@ class MediaProcessor:
             else:
                 rule = {"fps": min(fps or self._videos.fps or _USUAL_FPS, frames / seconds)}
             metadata = VideoMetadata(total_num_frames=frames, fps=frames / seconds, duration=seconds)
-            numbers = np.union1d(np.asarray(self._videos.sample_frames(metadata, **rule)), np.empty(0, int))
+            numbers = np.unique(np.asarray(self._videos.sample_frames(metadata, **rule), np.int64))
         kept = np.linspace(0, len(numbers) - 1, min(len(numbers), self._limits.video_frames)).round().astype(int)
         return numbers[kept].tolist() or [0]
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import av
 import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from av.video.stream import VideoStream
 from PIL import Image
 
@@ -42,7 +43,7 @@ def decode_video(data: bytes, sample: Sampler, limits: Limits, checkpoint: Calla
     try:
         promised = video.count_packets()
         clip, decoded = video.decode(promised, sample)
-        if decoded != promised:  # some packets gave no frame: sample again from those that did
+        if decoded.frames != promised.frames:  # some packets gave no frame: sample again from those that did
             clip, _ = video.decode(decoded, sample)
     except (av.FFmpegError, EOFError) as error:
         raise InvalidRequest(f"the {name} video is damaged or cut short: no frame of it decodes") from error
@@ -67,22 +68,21 @@ class _Video:
 
     def decode(self, expected: _Extent, sample: Sampler) -> tuple[Clip, _Extent]:
         wanted = set(sample(expected.frames, expected.seconds))
-        frames, ticks = [], []
+        kept: dict[int, np.ndarray] = {}
+        reformatter = VideoReformatter()
         with self._open() as stream:
             timeline = _Timeline(stream, self.limits)
             for number, frame in enumerate(self._frames(stream)):
                 check_pixels((frame.width, frame.height), self.limits)
+                timeline.add(frame.pts, frame.duration)
                 if number == 0:
                     size = fit(_shown_size(frame, stream), CLIP_PIXELS // len(wanted))
                     matrix = _display_matrix(frame)
-                tick = timeline.add(frame.pts, frame.duration)
                 if number in wanted:
-                    frames.append(_upright(_pixels(frame, size), matrix))
-                    ticks.append(tick)
-            decoded = timeline.extent()
-        if decoded.frames == expected.frames:
-            decoded = expected
-        return Clip(np.array(frames), sorted(ticks), float(1 / timeline.time_base), decoded.seconds), decoded
+                    kept[number] = _upright(_pixels(frame, size, reformatter), matrix)
+        decoded, ticks = timeline.extent(), timeline.ticks()
+        frames = np.array(list(kept.values()))
+        return Clip(frames, [ticks[number] for number in kept], float(1 / timeline.time_base), decoded.seconds), decoded
 
     @contextmanager
     def _open(self) -> Iterator[VideoStream]:
@@ -130,31 +130,34 @@ class _Video:
 
 
 class _Timeline:
-    """Counts frames and follows their times, in the stream's ticks, and holds both to the limits."""
+    """Collects the frames' times, in the stream's ticks, and holds them to the limit."""
 
     def __init__(self, stream: VideoStream, limits: Limits) -> None:
         self._limits = limits
         self._fps = stream.average_rate or stream.guessed_rate or _USUAL_FPS
         self.time_base = stream.time_base or 1 / self._fps
-        self._frames = self._start = self._end = 0
+        self._times: list[int] = []
+        self._end = 0
 
-    def add(self, time: int | None, duration: int | None) -> int:
-        """Returns the time since the start."""
+    def add(self, time: int | None, duration: int | None) -> None:
         time = self._end if time is None else time
-        if not self._frames:
-            self._start = self._end = time
-        self._frames += 1
-        self._start = min(self._start, time)
-        self._end = max(self._end, time + (duration or max(1, round(1 / self._fps / self.time_base))))
-        check_seconds(max(float((time - self._start) * self.time_base), self._frames / _FASTEST_FPS), self._limits)
-        return time - self._start
+        end = time + (duration or max(1, round(1 / self._fps / self.time_base)))
+        self._end = max(self._end, end) if self._times else end
+        self._times.append(time)
+        seconds = float(abs(time - self._times[0]) * self.time_base)
+        check_seconds(max(seconds, len(self._times) / _FASTEST_FPS), self._limits)
+
+    def ticks(self) -> list[int]:
+        """Since the start, in the order of showing: AVI gives each frame the time of its packet instead."""
+        times = sorted(self._times)
+        return [time - times[0] for time in times]
 
     def extent(self) -> _Extent:
-        if not self._frames:
+        if not self._times:
             raise EOFError
-        seconds = (self._end - self._start) * self.time_base
-        nominal = self._frames / self._fps  # exact where the container has rounded the times
-        return _Extent(self._frames, float(nominal if abs(nominal - seconds) * self._fps < 0.5 else seconds))
+        seconds = (self._end - min(self._times)) * self.time_base
+        nominal = len(self._times) / self._fps  # exact where the container has rounded the times to milliseconds
+        return _Extent(len(self._times), float(nominal if abs(nominal - seconds) < 0.002 else seconds))
 
 
 def _refuse_to_open(*_: object) -> NoReturn:
@@ -166,9 +169,18 @@ def _shown_size(frame: av.VideoFrame, stream: VideoStream) -> Size:
     return max(1, round(frame.width * (stream.sample_aspect_ratio or 1))), frame.height
 
 
-def _pixels(frame: av.VideoFrame, size: Size) -> np.ndarray:
+def _pixels(frame: av.VideoFrame, size: Size, reformatter: VideoReformatter) -> np.ndarray:
     transparent = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-    pixels = frame.reformat(*size, "rgba" if transparent else "rgb24").to_ndarray()
+    hdr = frame.color_trc in (ColorTrc.ARIB_STD_B67, ColorTrc.SMPTE2084)  # what phones record by default
+    pixels = reformatter.reformat(
+        frame,
+        *size,
+        "rgba" if transparent else "rgb24",
+        src_color_range=frame.color_range,
+        dst_color_trc=ColorTrc.BT709 if hdr else None,
+        dst_color_primaries=ColorPrimaries.BT709 if hdr else None,
+        threads=1,
+    ).to_ndarray()
     if not transparent:
         return pixels
     image = Image.fromarray(pixels)
