@@ -1,6 +1,6 @@
 """The vocabulary as grammars see it."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -20,9 +20,11 @@ class Alphabet:
     tokens that it has no use for stand for the ASCII characters that it lacks.
     """
 
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, markers: Iterable[str], eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, vocabulary: Vocabulary, markers: Mapping[int, bytes], eos_ids: frozenset[int]
+    ) -> None:
         self._tokenizer = tokenizer
-        self.spelled = vocabulary.spell(markers)
+        self.spelled = dict(markers)
         tokens = [
             NEVER_TEXT + raw if token_id in vocabulary.special or not raw else raw
             for token_id, raw in enumerate(vocabulary.raw)

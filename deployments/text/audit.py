@@ -1,5 +1,6 @@
 """Finds what a template would drop, by rendering a copy of the conversation whose every text is a unique mark."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -8,8 +9,8 @@ from typing import Any
 from deployments.errors import InvalidRequest
 from deployments.protocol import Message
 
-MARK = re.compile(r"(')?(modelyardmark\d+x)(')?")
-MARKED_ARGUMENTS = '{"key": "%s"}'
+# After a key in single quotes, a mark was printed by Python's repr: the template took a list or a mapping for a string.
+MARK = re.compile(r"(?<!'text': ')(?<!'key': ')modelyardmark\d+x")
 
 
 class Audit:
@@ -21,8 +22,7 @@ class Audit:
         self.messages = [self._mark_message(message) for message in messages]
 
     def check(self, rendered: str) -> None:
-        # A mark in single quotes was printed by Python's repr: the template took a list or a mapping for a string.
-        shown = {mark for before, mark, after in MARK.findall(rendered) if not (before and after)}
+        shown = set(MARK.findall(rendered))
         for mark, (meaning, param) in self._meanings.items():
             if mark not in shown:
                 raise InvalidRequest(f"this model's chat template ignores {meaning}", param)
@@ -53,7 +53,6 @@ class Audit:
         return marked
 
     def _mark_call(self, call: dict[str, Any]) -> dict[str, Any]:
-        mark = self._mark("the tool calls in earlier messages")
-        as_text = isinstance(call["function"]["arguments"], str)
-        arguments = MARKED_ARGUMENTS % mark if as_text else {"key": mark}
+        marked = {"key": self._mark("the tool calls in earlier messages")}
+        arguments = json.dumps(marked) if isinstance(call["function"]["arguments"], str) else marked
         return call | {"function": call["function"] | {"arguments": arguments}}

@@ -39,17 +39,19 @@ class TextCodec:
         template = self._encoder.template.source
         self._form = choose_format(tool_format, template)
         self._thinks = thinking.OPEN in template or thinking.CLOSE in template
-        markers = (thinking.OPEN, thinking.CLOSE, *(self._form.markers if self._form else ()))
-        self._markers = self._vocabulary.spell(markers)
-        self._alphabet = Alphabet(tokenizer, self._vocabulary, markers, eos_ids)
+        markers = (thinking.OPEN, thinking.CLOSE)
+        self._thinking_markers = self._vocabulary.spell(markers)
+        self._markers = self._vocabulary.spell(markers + (self._form.markers if self._form else ()))
+        self._alphabet = Alphabet(tokenizer, self._vocabulary, self._markers, eos_ids)
         # Such a decoder was trained to open with a space. A grammar demands that space, and the reader drops it.
         self._first_space = encoder_decoder and self._vocabulary.drops_first_space
 
         self.vocab_size = self._vocabulary.size
         self.has_chat_template = bool(template)
 
-    def encode(self, request: Request, media: Sequence[Media] = ()) -> Prompt:
-        prompt = self._encoder.encode(request, media)
+    def encode(self, request: Request, media: Sequence[Media] = (), context: int | None = None) -> Prompt:
+        """`context` only spares us tokenizing all of a huge text. Whether a prompt fits is for the caller to check."""
+        prompt = self._encoder.encode(request, media, context)
         self._shape(request, prompt)  # refuses tools that we could not read, before the model runs
         return prompt
 
@@ -66,21 +68,22 @@ class TextCodec:
 
     def reader(self, request: Request, prompt: Prompt, stop: tuple[str, ...]) -> Reader:
         shape = self._shape(request, prompt)
-        structured = isinstance(request.prompt, Chat) and request.prompt.structured
-        calling = shape.calling if structured else None
+        chat = request.prompt if isinstance(request.prompt, Chat) else None
+        calling = shape.calling if chat and chat.structured else None
         vocabulary = self._vocabulary
         if shape.constrained:  # the text must be the very bytes that the grammar saw
-            detokenizer = Detokenizer(vocabulary, self._alphabet.spelled, (), self._first_space, tidy=None)
+            spelled = self._alphabet.spelled
+            detokenizer = Detokenizer(vocabulary, spelled, (), self._first_space, tidy=None)
         else:
-            markers = self._markers if isinstance(request.prompt, Chat) else {}
+            spelled = {} if chat is None else self._markers if chat.tools else self._thinking_markers
             context = prompt.token_ids if prompt.continued and not self._encoder_decoder else ()
-            detokenizer = Detokenizer(vocabulary, markers, context, vocabulary.drops_first_space, vocabulary.tidy)
+            detokenizer = Detokenizer(vocabulary, spelled, context, vocabulary.drops_first_space, vocabulary.tidy)
         return Reader(
             detokenizer,
             ThinkingSplitter(shape.thinking),
             CallSplitter(calling.form, calling.tools, shape.expect) if calling else None,
             StopFilter(stop),
-            stop_ids=vocabulary.special.intersection(vocabulary.spell(stop).keys() - self._markers.keys()),
+            stop_ids=vocabulary.special.intersection(vocabulary.spell(stop).keys() - spelled.keys()),
             single_call=bool(calling and not calling.parallel),
         )
 

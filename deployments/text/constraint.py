@@ -1,5 +1,6 @@
 """Holds one reply to a grammar."""
 
+import re
 from typing import Self
 
 import numpy as np
@@ -9,6 +10,8 @@ from deployments.errors import InvalidRequest
 from deployments.text.alphabet import Alphabet
 
 MESSAGE_CHARACTERS = 500
+# The parts of llguidance's messages that point into the grammar that we wrote, which the caller has never seen.
+OWN_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
 
 
 class Constraint:
@@ -46,4 +49,7 @@ class Constraint:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return matcher.get_error()[:MESSAGE_CHARACTERS]
+    error = matcher.get_error()
+    if error.startswith("NoExtension"):
+        return "this model has no tokens for the text that must come next"
+    return OWN_GRAMMAR.sub("", error).strip()[:MESSAGE_CHARACTERS]

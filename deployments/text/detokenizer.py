@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 from deployments.text.vocabulary import Vocabulary
 
@@ -28,7 +29,8 @@ class Detokenizer:
         self._tidy = tidy
         self._untidy = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        for token_id in context[-CHARACTER_BYTES:]:
+        written = (token_id for token_id in reversed(context) if token_id not in vocabulary.special)
+        for token_id in reversed(list(islice(written, CHARACTER_BYTES))):
             self._decode(token_id)
 
     def push(self, token_id: int) -> str:

@@ -1,28 +1,31 @@
 """The spellings of one conversation. Templates disagree on which they read, and few complain about the others."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 from deployments.errors import InvalidRequest
 from deployments.protocol import Message
 
 Part = dict[str, Any]
+Shape = Literal["given", "parts", "string"]
+
+
+def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
+    """The turns as they are, then rearranged for templates that are stricter about what comes where."""
+    given = [_normalise(message) for message in messages]
+    merged = _merge_system(given)
+    return _distinct([given, merged, _split_calls(given), _split_calls(merged)])
 
 
 def spellings(messages: list[Message], placeholders: Mapping[str, str]) -> Iterator[list[Message]]:
-    """Those that change least come first. A model with `placeholders` for media has a template that knows parts."""
-    messages = [_normalise(message) for message in messages]
-    shapes = ("given", "parts", "string") if placeholders else ("string", "parts")
-    tried: list[list[Message]] = []
-    for split, merge, as_text, shape in product((False, True), (False, True), (False, True), shapes):
-        spelling = _merge_system(messages) if merge else messages
-        spelling = _split_calls(spelling) if split else spelling
-        spelling = [_shape(_arguments_as_text(each) if as_text else each, shape, placeholders) for each in spelling]
-        if spelling not in tried:
-            tried.append(spelling)
-            yield spelling
+    """The likeliest first. A model with `placeholders` for media usually has a template that knows parts."""
+    shapes: tuple[Shape, ...] = ("given", "parts", "string") if placeholders else ("string", "parts")
+    return _distinct(
+        [_shape(_arguments_as_text(message) if as_text else message, shape, placeholders) for message in messages]
+        for as_text, shape in product((False, True), shapes)
+    )
 
 
 def parts_of(message: Message) -> list[Part]:
@@ -34,6 +37,14 @@ def text_of(message: Message, placeholders: Mapping[str, str]) -> str:
     return "\n".join(
         part["text"] if part["type"] == "text" else placeholders.get(part["type"], "") for part in parts_of(message)
     )
+
+
+def _distinct(conversations: Iterable[list[Message]]) -> Iterator[list[Message]]:
+    seen = []
+    for conversation in conversations:
+        if conversation not in seen:
+            seen.append(conversation)
+            yield conversation
 
 
 def _normalise(message: Message) -> Message:
@@ -73,7 +84,7 @@ def _arguments_as_text(message: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
-def _shape(message: Message, shape: str, placeholders: Mapping[str, str]) -> Message:
+def _shape(message: Message, shape: Shape, placeholders: Mapping[str, str]) -> Message:
     if shape == "string":
         return message | {"content": text_of(message, placeholders)}
     if shape == "parts":

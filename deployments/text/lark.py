@@ -5,11 +5,13 @@ import json
 
 from llguidance import regex_to_lark
 
+from deployments.errors import InvalidRequest
 from deployments.text.schema import Schema, close_objects, walk
 
 # The only whitespace is one optional space after each comma and colon, so a model cannot pad.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ANYTHING = "/(?s:.*)/"
+MAX_CHARACTERS = 2**23
 
 
 def literal(text: str) -> str:
@@ -30,6 +32,7 @@ class Lark:
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
+        self._characters = 0
 
     def rule(self, expression: str) -> str:
         return self._define("rule", f": {expression}")
@@ -61,4 +64,8 @@ class Lark:
         return "\n".join([f"start: {start}", *(name + body for body, name in self._names.items())])
 
     def _define(self, kind: str, body: str) -> str:
+        # A schema is written out again for each parameter that refers to it, so a small one can grow without bound.
+        self._characters += len(body)
+        if self._characters > MAX_CHARACTERS:
+            raise InvalidRequest(f"the schemas make a grammar of more than {MAX_CHARACTERS} characters")
         return self._names.setdefault(body, f"{kind}_{len(self._names)}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deployments.errors import InvalidRequest
+from deployments.errors import ContextTooLong, InvalidRequest
 from deployments.protocol import Chat, Media, Request, Span
 from deployments.text.history import text_of
 from deployments.text.placeholders import Placeholders
@@ -14,6 +14,8 @@ from deployments.text.thinking import Thinking, thinking_after
 from deployments.text.vocabulary import Vocabulary
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+HUGE_CHARACTERS = 2**20
+SEAM_TOKENS = 256  # near a cut, tokens may differ from those of the whole text
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,17 @@ class PromptEncoder:
         self.template = ChatTemplate(tokenizer, processor, self._placeholders.by_kind)
 
         # A fast tokenizer changes its own state when a call's truncation or padding differs from the last call's, and
-        # that fails beside another thread ("Already borrowed"). These calls turn both off, and no later one asks for them.
+        # that fails beside another thread ("Already borrowed"). These calls turn both off for good.
         bare, framed = self._ids("a"), tokenizer.encode("a")
         start = next(index for index in range(len(framed)) if framed[index : index + len(bare)] == bare)
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
 
-    def encode(self, request: Request, media: Sequence[Media]) -> Prompt:
+    def encode(self, request: Request, media: Sequence[Media], context: int | None) -> Prompt:
         prompt = request.prompt
         if isinstance(prompt, str):
-            return Prompt(self._encode_text(prompt, media, request, framed=request.add_special_tokens))
+            return Prompt(self._encode_text(prompt, media, request, context, framed=request.add_special_tokens))
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt, media, request)
+            return self._encode_chat(prompt, media, request, context)
         if wrong := [token_id for token_id in prompt if not 0 <= token_id < self._vocabulary.size]:
             raise InvalidRequest(
                 f"token id {wrong[0]} is outside this model's vocabulary of {self._vocabulary.size}", "prompt"
@@ -66,7 +68,7 @@ class PromptEncoder:
             places = [*((each, (0, 0)) for each in opening), *places, *((each, (0, 0)) for each in closing)]
         return [Span(token_id, text[start:stop], start, stop) for token_id, (start, stop) in places]
 
-    def _encode_chat(self, chat: Chat, media: Sequence[Media], request: Request) -> Prompt:
+    def _encode_chat(self, chat: Chat, media: Sequence[Media], request: Request, context: int | None) -> Prompt:
         text = self.template.render(chat)
         continued = bool(chat.template_arguments.get("continue_final_message"))
         # As in transformers: a tokenizer's template writes every special token itself, while a processor's may not.
@@ -75,10 +77,20 @@ class PromptEncoder:
         thinking = Thinking.OVER
         if chat.structured and self.template.source:
             thinking = thinking_after(text, text_of(chat.messages[-1], {}) if continued else "")
-        return Prompt(self._encode_text(text, media, request, framed), thinking, continued)
+        return Prompt(self._encode_text(text, media, request, context, framed), thinking, continued)
 
-    def _encode_text(self, text: str, media: Sequence[Media], request: Request, framed: bool) -> list[int]:
+    def _encode_text(
+        self, text: str, media: Sequence[Media], request: Request, context: int | None, framed: bool
+    ) -> list[int]:
         text, spans = self._placeholders.fill(well_formed(text), media)
+        if request.truncate and not spans and request.truncate <= (context or request.truncate):
+            text = self._end_beyond(request.truncate, text, request.truncation_side) or text
+        elif context and self._end_beyond(context, text, "right"):
+            raise ContextTooLong(
+                f"This model's maximum context length is {context} tokens. However, the prompt has more than that, "
+                f"in {len(text)} characters.",
+                "prompt",
+            )
         if spans and request.truncate:
             places = self._places(text)
             pinned = [index for index, (_, at) in enumerate(places) if at[1] > spans[0][0] and at[0] < spans[-1][1]]
@@ -88,6 +100,18 @@ class PromptEncoder:
         if self._tokenizer.bos_token_id is None:
             raise InvalidRequest("the prompt is empty, and this model has no token to start a text with", "prompt")
         return [self._tokenizer.bos_token_id]
+
+    def _end_beyond(self, count: int, text: str, cut_side: str) -> str | None:
+        """An end of a huge text that has well over `count` tokens. Tokenizing all of it could take gigabytes."""
+        bos = self._tokenizer.bos_token or ""
+        opening = bos if text.startswith(bos) else ""  # which a cut on the left must keep
+        size = HUGE_CHARACTERS
+        while size < len(text):
+            part = opening + text[-size:] if cut_side == "left" else text[:size]
+            if len(self._ids(part)) > count + SEAM_TOKENS:
+                return part
+            size *= 2
+        return None
 
     def _fit(self, token_ids: list[int], request: Request, framed: bool, pinned: range = range(0)) -> list[int]:
         """Adds the tokenizer's special tokens if `framed`, and truncates between them. `pinned` tokens must stay."""

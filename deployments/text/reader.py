@@ -45,7 +45,7 @@ class Reader:
             self._stopped = True
             return Piece(piece.text, piece.reasoning, piece.calls, stopped=True)
         reasoning, answer = self._thinking.push(self._detokenizer.push(token_id))
-        return self._release(reasoning, self._calls.push(answer) if self._calls else [answer])
+        return self._release(reasoning, self._split(answer))
 
     def finish(self, cut_off: bool) -> Piece:
         """Releases what was held back. `cut_off` says that the length limit ended the reply."""
@@ -54,8 +54,11 @@ class Reader:
         reasoning, answer = self._thinking.push(self._detokenizer.finish(cut_off))
         held_reasoning, held_answer = self._thinking.finish()
         answer += held_answer
-        parts = self._calls.push(answer) + self._calls.finish(cut_off) if self._calls else [answer]
+        parts = self._split(answer) + (self._calls.finish(cut_off) if self._calls else [])
         return self._release(reasoning + held_reasoning, parts, last=True)
+
+    def _split(self, answer: str) -> list[str | ToolCall]:
+        return self._calls.push(answer) if self._calls else [answer]
 
     def _release(self, reasoning: str, parts: list[str | ToolCall], last: bool = False) -> Piece:
         text = ""

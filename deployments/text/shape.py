@@ -1,4 +1,4 @@
-"""Composes the grammar of a whole reply from the request's response format, tools and thinking."""
+"""What a reply may consist of, given the request's response format, tools and thinking, and the grammar for it."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,9 @@ from deployments.protocol import Chat, Grammar
 from deployments.text import thinking
 from deployments.text.calls.base import CallFormat, Tools
 from deployments.text.calls.splitter import Expect
-from deployments.text.lark import Lark, literal, without
+from deployments.text.lark import Lark, either, literal, without
 from deployments.text.prompt import well_formed
+from deployments.text.schema import Schema
 from deployments.text.thinking import Thinking
 
 
@@ -26,19 +27,22 @@ class Calling:
         functions = [tool["function"] for tool in chat.tools if chat.forced_tool in (None, tool["function"]["name"])]
         return cls(
             form,
-            {each["name"]: {"type": "object"} | (each.get("parameters") or NO_PARAMETERS) for each in functions},
+            {each["name"]: _parameters(each.get("parameters")) for each in functions},
             required=chat.tool_choice == "required",
             strict=any(each.get("strict") for each in functions),
             parallel=chat.parallel_tool_calls and chat.forced_tool is None,
         )
 
 
-NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+def _parameters(schema: Schema | None) -> Schema:
+    schema = {"type": "object"} | (schema or {"properties": {}})
+    takes_none = schema.get("properties") == {} and not schema.get("required")
+    return {"additionalProperties": False} | schema if takes_none else schema
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What a reply consists of. Its grammar and its reader both follow this, so they cannot disagree."""
+    """A reply's grammar and its reader both follow this, so they cannot disagree."""
 
     answer: Grammar | None
     calling: Calling | None
@@ -63,17 +67,14 @@ class Shape:
         return well_formed(lark.text(" ".join([*start, self._body(lark)])))
 
     def _body(self, lark: Lark) -> str:
-        if not (calling := self.calling):
-            return self._answer(lark)
-        lead = calling.form.lead
-        calls = lark.rule(calling.form.grammar(lark, calling.tools, calling.parallel))
-        if calling.required:
-            return f"{literal(lead)} {calls}"
-        if self.answer:
-            return f"({literal(lead)} {calls} | {self._answer(lark)})"
-        return f"({lark.through(lead)} {calls} | {lark.terminal(without(lead))})"
-
-    def _answer(self, lark: Lark) -> str:
-        assert self.answer is not None
-        value = self.answer.value
-        return lark.regex(value) if isinstance(value, str) else lark.json(value)
+        options = []
+        if self.calling:
+            lead = self.calling.form.lead
+            calls = lark.rule(self.calling.form.grammar(lark, self.calling.tools, self.calling.parallel))
+            if self.expect is Expect.ANY:
+                return either([f"{lark.through(lead)} {calls}", lark.terminal(without(lead))])
+            options.append(f"{literal(lead)} {calls}")
+        if self.answer and self.expect is not Expect.CALLS:
+            value = self.answer.value
+            options.append(lark.regex(value) if isinstance(value, str) else lark.json(value))
+        return either(options)

@@ -5,12 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import TemplateError
-
 from deployments.errors import InvalidRequest
 from deployments.protocol import Chat, Message
 from deployments.text.audit import Audit
-from deployments.text.history import spellings, text_of
+from deployments.text.history import arrangements, spellings, text_of
 
 # Of the arguments that transformers itself acts on, a request may set these alone.
 OPEN_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message", "documents"})
@@ -19,7 +17,7 @@ OPEN_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message", "
 class ChatTemplate:
     def __init__(self, tokenizer: Any, processor: Any | None, placeholders: Mapping[str, str]) -> None:
         self.from_processor = bool(getattr(processor, "chat_template", None))
-        self._owner: Any = processor if self.from_processor else tokenizer
+        self._owner = processor if processor is not None and self.from_processor else tokenizer
         self._placeholders = placeholders
         templates = self._owner.chat_template or ""
         self.source: str = "\n".join(templates.values()) if isinstance(templates, dict) else templates
@@ -36,19 +34,17 @@ class ChatTemplate:
         arguments = self._arguments(chat.template_arguments)
         if not self.source:
             return self._transcript(chat.messages, tools)
-        refusals = []
-        for messages in spellings(chat.messages, self._placeholders):
-            audit = Audit(messages, tools, self._placeholders)
-            try:
-                audit.check(self._apply(audit.messages, audit.tools, arguments))
-            except InvalidRequest as refusal:
-                refusals.append(refusal)
-            else:
-                return self._apply(messages, tools, arguments)
-        # Later spellings mend what can be mended, so a refusal that the last of them still meets is the real cause.
-        raise next(
-            refusal for refusal in reversed(refusals) if not isinstance(refusal, _Crash) or refusal is refusals[0]
-        )
+        for arrangement in arrangements(chat.messages):
+            refusals = []  # what rearranging has mended is not the cause
+            for messages in spellings(arrangement, self._placeholders):
+                audit = Audit(messages, tools, self._placeholders)
+                try:
+                    audit.check(self._apply(audit.messages, audit.tools, arguments))
+                except InvalidRequest as refusal:
+                    refusals.append(refusal)
+                else:
+                    return self._apply(messages, tools, arguments)
+        raise refusals[0]
 
     def _arguments(self, given: dict[str, Any]) -> dict[str, Any]:
         if reserved := sorted(self._reserved & given.keys()):
@@ -62,8 +58,7 @@ class ChatTemplate:
         try:
             return self._owner.apply_chat_template(messages, tools=tools or None, tokenize=False, **arguments)
         except Exception as error:  # a template is a program, and fails in any way on input that it did not expect
-            kind = InvalidRequest if type(error) is TemplateError else _Crash
-            raise kind(f"this model's chat template refused the messages: {error}", "messages") from error
+            raise InvalidRequest(f"this model's chat template refused the messages: {error}", "messages") from error
 
     def _transcript(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
         """For a model with no template: instructions and one question as they are, a longer talk with its roles."""
@@ -73,7 +68,3 @@ class ChatTemplate:
         if all(role in ("system", "developer", "user") for role, _ in turns):
             return "\n\n".join(text for _, text in turns if text)
         return "".join(f"{role.capitalize()}: {text}\n" for role, text in turns) + "Assistant:"
-
-
-class _Crash(InvalidRequest):
-    """The template failed without meaning to, which says less than a refusal in its own words."""

@@ -22,7 +22,7 @@ class Vocabulary:
             if token_id is not None and not tokenizer.decode([token_id], skip_special_tokens=True)
         )
 
-        anchor = tokenizer.tokenize("a")[-1]
+        anchor = "a" if "a" in self.ids else min(name for name in self.ids if name.isalnum())
         read = _reader_between(anchor, tokenizer.convert_tokens_to_string)
         self.raw = [b""] * self.size
         for name, token_id in self.ids.items():
@@ -55,6 +55,8 @@ def _reader_between(anchor: str, to_string: Callable[[list[str]], str]) -> Calla
 
     def read(name: str) -> bytes:
         text = to_string([anchor, name, anchor])[head:-tail]
+        if not text and len(name) == 1 and "\x80" <= name <= "\xff":  # ByT5, whose decoder skips a lone byte
+            return name.encode("latin-1")
         if "\ufffd" in text:  # a part of a character
             if match := BYTE_FALLBACK.fullmatch(name):
                 return bytes.fromhex(match[1])

@@ -10,7 +10,7 @@ from deployments.protocol import ToolCall
 from deployments.text.schema import Schema, alternatives, literals_of, properties_of
 
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
-WORDS = {"true": True, "false": False, "none": None, "null": None}
+WORDS = {"True": True, "False": False, "None": None}
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ def _from_text(text: str, options: list[Schema]) -> Any:
 
 def _read(text: str) -> Any:
     """Templates print past values with Python's `str`, so models write True, None and ['a'] as well as JSON."""
-    if text.lower() in WORDS:
-        return WORDS[text.lower()]
+    if text in WORDS:
+        return WORDS[text]
     try:
         return load_json(text)
     except ValueError:

@@ -26,7 +26,7 @@ class CallFormat(ABC):
     markers: ClassVar[tuple[str, ...]]  # a tokenizer may have these as special tokens
     opener: ClassVar[regex.Pattern[str]]  # the start of a block
     block: ClassVar[regex.Pattern[str]]  # a whole block, well formed or not
-    last_character: ClassVar[str] = ">"  # of every block
+    endings: ClassVar[tuple[str, ...]]  # an open block can become whole only when one of these arrives
     separators: ClassVar[str] = " \t\r\n"  # what may stand between calls without being text
 
     lead: str  # the text that the grammar starts its calls with
@@ -41,7 +41,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def parse(self, block: str, tools: Tools) -> list[ToolCall]:
-        """Raises ValueError if the block is malformed. It lacks its closing marker if the model ended its turn there."""
+        """Raises ValueError if the block is malformed. The last of a reply may lack its closing marker."""
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Tools, parallel: bool) -> str:

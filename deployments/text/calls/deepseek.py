@@ -18,11 +18,12 @@ class DeepSeekFormat(CallFormat):
     markers = (SECTION_OPEN, SECTION_CLOSE, OPEN, SEPARATOR, CLOSE)
     opener = regex.compile(f"{SECTION_OPEN}|{SECTION_CLOSE}|{OPEN}")
     block = regex.compile(f"{SECTION_OPEN}|{SECTION_CLOSE}|{OPEN}{up_to(CLOSE)}", regex.DOTALL)
+    endings = (CLOSE,)
     lead = SECTION_OPEN
 
     @staticmethod
     def is_in(template: str) -> bool:
-        return OPEN in template
+        return "<｜tool▁call" in template
 
     def parse(self, block: str, tools: Tools) -> list[ToolCall]:
         if block in (SECTION_OPEN, SECTION_CLOSE):

@@ -16,11 +16,12 @@ class JsonFormat(CallFormat):
     opener = regex.compile(OPEN)
     # A model that forgets to close a call ends it by opening the next.
     block = regex.compile(OPEN + up_to(f"(?:{CLOSE}|(?={OPEN}))"), regex.DOTALL)
+    endings = (CLOSE, OPEN)
     lead = OPEN
 
     @staticmethod
     def is_in(template: str) -> bool:
-        return OPEN in template
+        return OPEN in template and "<arg_key>" not in template  # GLM puts a form of its own in the same tags
 
     def parse(self, block: str, tools: Tools) -> list[ToolCall]:
         body = load_json(block.removeprefix(OPEN).removesuffix(CLOSE))

@@ -9,20 +9,21 @@ from deployments.text.calls.json_form import call_grammar, read_call
 from deployments.text.lark import Lark, literal
 
 TAG = "<|python_tag|>"
+HEAD = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"\n]{1,128}",\s*"(?:parameters|arguments)"'
 
 
 class Llama3Format(CallFormat):
     name = "llama3"
     markers = (TAG,)
-    opener = regex.compile(rf'{regex.escape(TAG)}|\{{\s*(?:"type":\s*"function",\s*)?"name"')
+    opener = regex.compile(rf"{regex.escape(TAG)}|{HEAD}")
     block = regex.compile(rf'(?:{regex.escape(TAG)}\s*)?(\{{(?:{JSON_STRING}|[^"{{}}]++|(?1))*+\}})', regex.DOTALL)
-    last_character = "}"
+    endings = ("}",)
     separators = CallFormat.separators + ";"
     lead = '{"name": '
 
     @staticmethod
     def is_in(template: str) -> bool:
-        return "ipython" in template or TAG in template
+        return any(sign in template for sign in ("<|start_header_id|>", "ipython", TAG))
 
     def parse(self, block: str, tools: Tools) -> list[ToolCall]:
         call = read_call(load_json(block.removeprefix(TAG)), tools)

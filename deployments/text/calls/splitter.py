@@ -14,7 +14,10 @@ class Expect(Enum):
 
 
 class CallSplitter:
-    """A call is released once it is whole. A malformed one is released as text, so that the caller sees it."""
+    """A call is released once it is whole. A malformed one is released as text, so that the caller sees it.
+
+    Matching keeps the GIL (`concurrent=False`): it is over sooner than the engine's thread would get the GIL back.
+    """
 
     def __init__(self, form: CallFormat, tools: Tools, expect: Expect) -> None:
         self._form = form
@@ -28,27 +31,27 @@ class CallSplitter:
 
     def push(self, text: str) -> list[str | ToolCall]:
         self._pending += text
-        if self._in_block and self._form.last_character not in text:
+        if self._in_block and not any(end in self._pending[-len(text) - len(end) :] for end in self._form.endings):
             return []
         parts: list[str | ToolCall] = []
         while self._pending:
             if not self._in_block:
                 parts.append(self._take_text())
-            if not self._in_block or not (block := self._form.block.match(self._pending)):
+            if not self._in_block or not (block := self._form.block.match(self._pending, concurrent=False)):
                 break
             self._pending, self._in_block = self._pending[block.end() :], False
             parts += self._read(block[0])
         return parts
 
     def finish(self, cut_off: bool) -> list[str | ToolCall]:
-        if cut_off and (self._in_block or self._expect is Expect.CALLS or (self._has_calls and self._pending)):
+        if cut_off and self._pending:  # a call, or what may be the start of one
             return []
-        parts = self._read(self._pending) if self._in_block else [self._text(self._pending)]
+        parts: list[str | ToolCall] = self._read(self._pending) if self._in_block else [self._text(self._pending)]
         return parts if self._has_calls else [*parts, self._gap]
 
     def _take_text(self) -> str:
         """Takes the text before the next block from what is pending."""
-        opener = self._form.opener.search(self._pending, partial=True)
+        opener = self._form.opener.search(self._pending, partial=True, concurrent=False)
         if self._expect is Expect.EITHER and not (opener and opener.start() == 0):
             self._expect = Expect.TEXT
         if self._expect is Expect.TEXT:

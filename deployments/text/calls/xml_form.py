@@ -28,6 +28,7 @@ class XmlFormat(CallFormat):
     block = regex.compile(
         rf"(?:(?!<parameter=).)*?(?:{CLOSE}|<parameter=.*?</(?:function|parameter)>\s*{CLOSE})", regex.DOTALL
     )
+    endings = (CLOSE,)
     lead = OPEN
 
     @staticmethod
