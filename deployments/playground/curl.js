@@ -1,0 +1,35 @@
+import { apiKey } from "./api.js";
+import { byId } from "./dom.js";
+
+// The body goes through standard input: it needs no quoting there, and an image would not fit in an argument.
+function command({ path, body }) {
+  const lines = [
+    `curl -N '${new URL(path, document.baseURI).href.replaceAll("'", "%27")}'`,
+    "-H 'Content-Type: application/json'",
+    ...(apiKey() ? ['-H "Authorization: Bearer $MODELYARD_API_KEY"'] : []),
+    "--data-binary @- <<'JSON'",
+  ];
+  return `${lines.join(" \\\n  ")}\n${JSON.stringify(body, null, 2)}\nJSON\n`;
+}
+
+// navigator.clipboard is missing on plain HTTP beyond localhost, which is how a cluster is often reached.
+function copy(text) {
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  getSelection().selectAllChildren(byId("curl-command"));
+  document.addEventListener("copy", fill);
+  const copied = document.execCommand("copy");
+  document.removeEventListener("copy", fill);
+  getSelection().removeAllRanges();
+  return copied;
+}
+
+export function showCurl(request) {
+  const text = command(request);
+  byId("curl-command").textContent = text.replace(/(;base64,[^"]{24})[^"]+/g, "$1… (Copy takes it whole)");
+  byId("copy").textContent = "Copy";
+  byId("copy").onclick = () => (byId("copy").textContent = copy(text) ? "Copied" : "Not allowed");
+  byId("curl").showModal();
+}
