@@ -1,6 +1,7 @@
 """The real `serve run`, on free ports and apart from any other Ray on this machine."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -40,14 +41,15 @@ class Server:
     def info(self, model, **options):
         return httpx.get(f"{self.url}/models/{model}/info", timeout=30, **options).json()
 
-    def wait_for_log(self, text, seconds=START_SECONDS):
-        def logged():
-            log = self.log
-            assert text in log or "The `args` of this application are not valid" not in log, log
-            assert text in log or psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE, log
-            return text in log
+    def wait_for(self, condition, seconds=START_SECONDS):
+        """Like `wait_until`, but fails with the log, and at once if the server cannot come up."""
 
-        wait_until(logged, seconds, explain=lambda: f"'{text}' is not in the log:\n{self.log}")
+        def check():
+            alive = psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+            assert alive and "Deploying app 'modelyard' failed" not in self.log, self.log[-20_000:]
+            return condition()
+
+        return wait_until(check, seconds, explain=lambda: self.log[-20_000:])
 
 
 @contextmanager
@@ -69,14 +71,10 @@ def running_server(config, env=None, *, compile=False, wait=True, python=sys.exe
             server = Server(
                 f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}", process.pid, scratch / "serve.log"
             )
+            server.wait_for(lambda: _healthy(server.url))
             if wait:
-                server.wait_for_log("modelyard is serving at")
-            wait_until(lambda: _healthy(server.url), START_SECONDS, explain=lambda: server.log)
-            try:
-                yield server
-            except BaseException:
-                print(server.log[-20_000:])
-                raise
+                server.wait_for(lambda: re.search(r"modelyard is serving at \S+ \((?![^)]*loading)", server.log))
+            yield server
 
 
 @contextmanager

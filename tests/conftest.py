@@ -1,0 +1,15 @@
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def standins(tmp_path_factory):
+    """A folder holding deepseek, extended-llama, extended-tokenizer and qwen3_5."""
+    from tests.support.checkpoints import write_standins
+
+    folder = tmp_path_factory.mktemp("standins")
+    write_standins(folder)
+    return folder

@@ -1,0 +1,51 @@
+"""Published checkpoints on the batched engine, against transformers' `generate`."""
+
+import pytest
+import torch
+from transformers import AutoProcessor, AutoTokenizer
+
+from tests.support.oracle import Case, assert_parity, chat_case, picture, reference_model, working
+
+STORY = "The ferry left the harbour at dawn, and by noon the islands were only a grey line behind it. " * 6
+TEXT_MODELS = [
+    ("seq2seq", "google/flan-t5-small"),
+    ("causal", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+    ("causal", "ibm-granite/granite-4.0-350m"),
+]
+
+
+def story_cases(source):
+    """Prompts that end before, on and after the edges of a page of 16 and a chunk of 32; some share a prefix."""
+    ids = AutoTokenizer.from_pretrained(source)(STORY).input_ids
+    prompts = [ids[:33], ids[3:4], ids[1:16], ids[2:18], ids[5:22], ids[:32], ids[:70]]
+    return [Case(prompt, {"input_ids": torch.tensor([prompt])}, new_tokens=6 + i) for i, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize(("family", "source"), TEXT_MODELS)
+async def test_text_models_match_generate(family, source):
+    model = reference_model(family, source)
+    config = model.config
+    width = getattr(config, "d_kv", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = (
+        config.num_hidden_layers * getattr(config, "num_key_value_heads", config.num_attention_heads) * width * 8
+    )
+    few_pages = 12 * 16 * token_bytes / 2**20  # so that pages are reused
+    with working(family, source, step_tokens=32, cache_mb=few_pages) as worker:
+        assert worker.info().engine == "batched"
+        assert worker.load().pages == 12
+        await assert_parity(worker, model, story_cases(source))
+
+
+async def test_smolvlm_matches_generate():
+    source, size = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
+    processor = AutoProcessor.from_pretrained(source, **size)
+    cases = [
+        await chat_case(source, processor, "Which colours are there?", [picture(1)], processor=size),
+        await chat_case(source, processor, "What is the capital of France?"),
+        await chat_case(source, processor, "Which colours are there?", [picture(2)], processor=size),
+        await chat_case(source, processor, "Compare them.", [picture(2), picture(1)], processor=size),
+    ]
+    with working("vision", source, processor=size, step_tokens=32) as worker:
+        assert worker.info().engine == "batched"
+        await assert_parity(worker, reference_model("vision", source), cases)
+        assert worker.load().media_misses == 2

@@ -1,0 +1,165 @@
+"""Holds a Worker to transformers' own `generate` in float32: the same tokens, and the same logits within 1e-3."""
+
+import asyncio
+import base64
+import io
+import random
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field
+
+import torch
+import transformers as hf
+from PIL import Image
+
+from deployments.checkpoints.configs import AUTO_CLASSES
+from deployments.config import Limits, ModelSettings, Settings
+from deployments.engine import generation, loop
+from deployments.engine.sampler import sample
+from deployments.media.pipeline import MediaPipeline
+from deployments.parameters import Parameters
+from deployments.protocol import Chat, MediaSource, Request
+from deployments.worker import Worker
+
+
+@dataclass
+class Case:
+    """A prompt as we take it, and as `generate` does."""
+
+    prompt: object
+    inputs: dict
+    media: list = field(default_factory=list)
+    new_tokens: int = 12
+
+
+@contextmanager
+def working(family, source, device="cpu", **settings):
+    settings = ModelSettings(family=family, source=str(source), **{"compile": False} | settings)
+    worker = Worker("model", settings, Limits(), device)
+    try:
+        yield worker
+    finally:
+        worker.close()
+
+
+def reference_model(family, source, **options):
+    loader = getattr(hf, AUTO_CLASSES[family])
+    return loader.from_pretrained(source, dtype=torch.float32, use_kernels=False, **options).eval()
+
+
+def token_cases(lengths, seed=0):
+    rng = random.Random(seed)
+    prompts = [rng.choices(range(100, 900), k=length) for length in lengths]
+    return [Case(ids, {"input_ids": torch.tensor([ids])}, new_tokens=8 + 3 * (i % 4)) for i, ids in enumerate(prompts)]
+
+
+def picture(seed, size=(96, 64)):
+    return Image.frombytes("RGB", (4, 3), random.Random(seed).randbytes(36)).resize(size, Image.Resampling.BICUBIC)
+
+
+def as_base64(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+async def prepare_media(source, sources, **settings):
+    pipeline = MediaPipeline(Settings(models={"model": {"family": "vision", "source": str(source), **settings}}))
+    try:
+        return await pipeline.prepare("model", sources)
+    finally:
+        await pipeline.close()
+
+
+async def chat_case(source, processor, /, text, images=(), **settings):
+    """`processor` is transformers' own, loaded apart from ours."""
+    messages = [{"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": text}]}]
+    rendered = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    inputs = processor(text=[rendered], return_tensors="pt", **({"images": [list(images)]} if images else {}))
+    sources = [MediaSource("image", as_base64(image)) for image in images]
+    media = await prepare_media(source, sources, **settings) if images else []
+    return Case(Chat(messages, structured=False), dict(inputs), media)
+
+
+def expected(model, case, vocab_size, **options):
+    """The tokens and their logits. Ids that the tokenizer lacks are never chosen, here as in the engine."""
+    rows = model.config.get_text_config(decoder=True).vocab_size
+    options = {
+        "do_sample": False,
+        "eos_token_id": None,
+        "suppress_tokens": list(range(vocab_size, rows)) or None,
+    } | options
+    inputs = {"attention_mask": torch.ones_like(case.inputs["input_ids"])} | case.inputs
+    with torch.inference_mode():
+        output = model.generate(
+            **inputs, max_new_tokens=case.new_tokens, return_dict_in_generate=True, output_logits=True, **options
+        )
+    return output.sequences[0, -len(output.logits) :].tolist(), torch.cat(output.logits)
+
+
+async def events_of(worker, prompt, media=(), request=None, **parameters):
+    asked = Request(prompt, Parameters(**parameters), **request or {})
+    return [event async for events in worker.generate(asked, media) for event in events]
+
+
+async def tokens_of(worker, prompt, media=(), request=None, **parameters):
+    return [event.token.id for event in await events_of(worker, prompt, media, request, **parameters)]
+
+
+@contextmanager
+def recorded_logits():
+    """Every row of logits that reaches the sampler, by the seed of its request."""
+    rows = {}
+
+    def record(logits, samplers):
+        for row, sampler in zip(logits, samplers, strict=True):
+            rows.setdefault(sampler.seed, []).append(row.float().cpu().clone())
+        return sample(logits, samplers)
+
+    loop.sample = generation.sample = record
+    try:
+        yield rows
+    finally:
+        loop.sample = generation.sample = sample
+
+
+async def assert_parity(worker, model, cases, alone=1):
+    """The first cases alone; then all, each arriving once the one before has begun, beside one that is cancelled."""
+    answers = [expected(model, case, worker.rules.vocab_size) for case in cases]
+
+    async def run(index, seed, begun):
+        case = cases[index]
+        parameters = Parameters(max_new_tokens=case.new_tokens, do_sample=False, ignore_eos=True, seed=seed)
+        tokens = []
+        try:
+            async for events in worker.generate(Request(case.prompt, parameters, stream=True), case.media):
+                tokens += [event.token.id for event in events]
+                begun.set()
+        finally:
+            begun.set()
+        assert tokens == answers[index][0], f"case {index}"
+        torch.testing.assert_close(torch.stack(logits[seed]), answers[index][1], atol=1e-3, rtol=0)
+
+    async def cancelled(after):
+        parameters = Parameters(max_new_tokens=24, ignore_eos=True, seed=10**6)
+        async with aclosing(worker.generate(Request(cases[0].prompt, parameters, stream=True), cases[0].media)) as it:
+            await anext(it)
+            await after.wait()
+
+    with recorded_logits() as logits:
+        for index in range(alone):
+            await run(index, 1000 + index, asyncio.Event())
+        begun = [asyncio.Event() for _ in cases]
+        tasks = [asyncio.create_task(cancelled(begun[0]))]
+        for index in range(len(cases)):
+            tasks.append(asyncio.create_task(run(index, index, begun[index])))
+            if index % 2:  # they come in pairs, so that prompts share a step with each other and with decoding
+                await begun[index - 1].wait()
+        await asyncio.gather(*tasks)
+    await assert_idle(worker)
+
+
+async def assert_idle(worker):
+    async with asyncio.timeout(30):
+        while worker.engine.jobs:
+            await asyncio.sleep(0.01)
+    await asyncio.wrap_future(worker.engine.call(lambda: None))
+    assert worker.load().pages_used == 0
