@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import RayServeException
 
 from deployments.config import ConfigError, Settings, parse_settings
@@ -60,15 +59,13 @@ def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequ
     options = _options(name, settings, placement, {} if placement.gpus else away_from_gpus(nodes))
     options["max_constructor_retry_count"] = START_ATTEMPTS
     if model.family != "handler":
-        return serve.deployment(
-            Model,
-            **options,
-            # Above the engine's capacity, so that the excess gets its 429 instead of waiting in Serve's queue.
-            max_ongoing_requests=2 * model.capacity,
-            request_router_config=RequestRouterConfig(
-                request_router_class=PrefixRouter, request_router_kwargs={"max_batch": model.max_batch}
-            ),
-        ).bind(name, settings, placement.gpus)
+        # Above the engine's capacity, so that the excess gets its 429 instead of waiting in Serve's queue.
+        options["max_ongoing_requests"] = 2 * model.capacity
+        options["request_router_config"] = {
+            "request_router_class": PrefixRouter,
+            "request_router_kwargs": {"max_batch": model.max_batch},
+        }
+        return serve.deployment(Model, **options).bind(name, settings, placement.gpus)
 
     problem = None
     try:
@@ -78,9 +75,8 @@ def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequ
     except LoadFailed as error:
         problem = error.message  # raised here, it would keep every model from starting
     # Calls wait in the ingress rather than behind a slow one, so that a new replica takes its share of them.
-    return serve.deployment(HandlerModel, **options, max_ongoing_requests=2).bind(
-        name, settings, placement.gpus, problem
-    )
+    options["max_ongoing_requests"] = 2
+    return serve.deployment(HandlerModel, **options).bind(name, settings, placement.gpus, problem)
 
 
 def _options(name: str, settings: Settings, placement: Placement, where: dict[str, Any]) -> dict[str, Any]:

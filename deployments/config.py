@@ -89,17 +89,17 @@ class Section(BaseModel):
 class Autoscaling(Section):
     """The fields of Serve's `autoscaling_config`. What is unset here is decided in plan.py, or else by Serve."""
 
-    min_replicas: int | None = Field(None, ge=0)
-    initial_replicas: int | None = Field(None, ge=0)
-    max_replicas: int | None = Field(None, gt=0)
-    target_ongoing_requests: float | None = Field(None, gt=0)
-    upscale_delay_s: float | None = Field(None, ge=0)
-    downscale_delay_s: float | None = Field(None, ge=0)
-    downscale_to_zero_delay_s: float | None = Field(None, ge=0)
-    upscaling_factor: float | None = Field(None, gt=0)
-    downscaling_factor: float | None = Field(None, gt=0)
-    look_back_period_s: float | None = Field(None, gt=0)
-    metrics_interval_s: float | None = Field(None, gt=0)
+    min_replicas: int | None = Field(default=None, ge=0)
+    initial_replicas: int | None = Field(default=None, ge=0)
+    max_replicas: int | None = Field(default=None, gt=0)
+    target_ongoing_requests: float | None = Field(default=None, gt=0)
+    upscale_delay_s: float | None = Field(default=None, ge=0)
+    downscale_delay_s: float | None = Field(default=None, ge=0)
+    downscale_to_zero_delay_s: float | None = Field(default=None, ge=0)
+    upscaling_factor: float | None = Field(default=None, gt=0)
+    downscaling_factor: float | None = Field(default=None, gt=0)
+    look_back_period_s: float | None = Field(default=None, gt=0)
+    metrics_interval_s: float | None = Field(default=None, gt=0)
     aggregation_function: Literal["mean", "max", "min"] | None = None
     policy: dict[str, Any] | None = None
 
@@ -120,37 +120,37 @@ class Autoscaling(Section):
 
 
 class Limits(Section):
-    body_bytes: int = Field(64 * MEGABYTE, gt=0)
-    json_depth: int = Field(64, gt=0)
-    json_items: int = Field(4_000_000, gt=0)
-    messages: int = Field(2048, gt=0)
-    prompts: int = Field(256, gt=0)
-    n: int = Field(32, gt=0)
-    beams: int = Field(16, gt=0)
-    listed_tokens: int = Field(4096, gt=0)
-    stops: int = Field(32, gt=0)
-    stop_characters: int = Field(1024, gt=0)
-    logprobs: int = Field(20, ge=0)
-    schema_bytes: int = Field(MEGABYTE // 4, gt=0)
-    new_tokens: int = Field(32768, gt=0)
-    images: int = Field(32, gt=0)
-    pixels: int = Field(120_000_000, gt=0)
-    video_seconds: float = Field(600, gt=0)
-    video_frames: int = Field(256, gt=0)
-    media_bytes: int = Field(2048 * MEGABYTE, gt=0)
-    download_bytes: int = Field(64 * MEGABYTE, gt=0)
-    download_seconds: float = Field(20, gt=0)
-    wait_seconds: float = Field(600, gt=0)
-    request_seconds: float = Field(1800, gt=0)
+    body_bytes: int = Field(default=64 * MEGABYTE, gt=0)
+    json_depth: int = Field(default=64, gt=0)
+    json_items: int = Field(default=4_000_000, gt=0)
+    messages: int = Field(default=2048, gt=0)
+    prompts: int = Field(default=256, gt=0)
+    n: int = Field(default=32, gt=0)
+    beams: int = Field(default=16, gt=0)
+    listed_tokens: int = Field(default=4096, gt=0)
+    stops: int = Field(default=32, gt=0)
+    stop_characters: int = Field(default=1024, gt=0)
+    logprobs: int = Field(default=20, ge=0)
+    schema_bytes: int = Field(default=MEGABYTE // 4, gt=0)
+    new_tokens: int = Field(default=32768, gt=0)
+    images: int = Field(default=32, gt=0)
+    pixels: int = Field(default=120_000_000, gt=0)
+    video_seconds: float = Field(default=600, gt=0)
+    video_frames: int = Field(default=256, gt=0)
+    media_bytes: int = Field(default=2048 * MEGABYTE, gt=0)
+    download_bytes: int = Field(default=64 * MEGABYTE, gt=0)
+    download_seconds: float = Field(default=20, gt=0)
+    wait_seconds: float = Field(default=600, gt=0)
+    request_seconds: float = Field(default=1800, gt=0)
 
 
 class Compat(Section):
     reply: Literal["list", "object", "choices"] = "list"
     strip: bool = False
     wrap_in_chat: bool | None = None  # unset: true for the vision family
-    truncate: int | None = Field(None, gt=0)
+    truncate: int | None = Field(default=None, gt=0)
     truncation_side: Literal["left", "right"] = "left"
-    cached_replies: int = Field(1024, ge=0)  # for `reply: choices`
+    cached_replies: int = Field(default=1024, ge=0)  # for `reply: choices`
 
 
 class ModelSettings(Section):
@@ -165,19 +165,19 @@ class ModelSettings(Section):
     task: Literal["text-generation", "summarization", "translation"] = "text-generation"
     tool_format: ToolFormat = "auto"
 
-    gpus: float | None = Field(None, ge=0)
-    cpus: float | None = Field(None, ge=0)
-    threads: int | None = Field(None, gt=0)
+    gpus: float | None = Field(default=None, ge=0)
+    cpus: float | None = Field(default=None, ge=0)
+    threads: int | None = Field(default=None, gt=0)
     accelerator_type: str | None = None
     autoscaling: Autoscaling = Autoscaling()
 
-    max_batch: int = Field(32, gt=0)
-    max_queue: int = Field(256, ge=0)
-    max_context: int | None = Field(None, gt=1)
-    step_tokens: int | None = Field(None, gt=0)  # unset: 256 on the CPU, 4096 on a GPU
-    page_size: int | None = Field(None, gt=0)  # unset: 16 on the CPU, 256 on a GPU
-    cache_mb: float | None = Field(None, gt=0)  # the key/value pool
-    media_cache_mb: float = Field(256, ge=0)
+    max_batch: int = Field(default=32, gt=0)
+    max_queue: int = Field(default=256, ge=0)
+    max_context: int | None = Field(default=None, gt=1)
+    step_tokens: int | None = Field(default=None, gt=0)  # unset: 256 on the CPU, 4096 on a GPU
+    page_size: int | None = Field(default=None, gt=0)  # unset: 16 on the CPU, 256 on a GPU
+    cache_mb: float | None = Field(default=None, gt=0)  # the key/value pool
+    media_cache_mb: float = Field(default=256, ge=0)
     compile: bool = True
 
     defaults: Parameters = Parameters()
@@ -210,10 +210,10 @@ class ModelSettings(Section):
 
 class ImageSettings(Section):
     autoscaling: Autoscaling = Autoscaling()
-    cpus: float | None = Field(None, ge=0)
+    cpus: float | None = Field(default=None, ge=0)
     fetch_urls: bool = True
     allowed_hosts: Strings = ()
-    cache_mb: float = Field(256, ge=0)
+    cache_mb: float = Field(default=256, ge=0)
 
     @field_validator("allowed_hosts")
     @classmethod

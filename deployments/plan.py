@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments.cards import Cards, check_share
-from deployments.config import Autoscaling, ModelSettings, Settings
+from deployments.config import Autoscaling, ImageSettings, ModelSettings, Settings
 from deployments.machine import Node
 
 # A model's replica computes on all the cores of its node but reserves only this much, so that several models fit on
@@ -149,7 +149,7 @@ def _nominal_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
     total = sum(node.cpus for node in nodes)
     if not total:
         return NOMINAL_CPUS
-    sections = [*settings.models.values(), settings.images]
+    sections: list[ModelSettings | ImageSettings] = [*settings.models.values(), settings.images]
     stated = sum((section.cpus or 0) * section.autoscaling.at_least for section in sections)
     replicas = sum(model.autoscaling.max_replicas or model.autoscaling.at_least for model in settings.models.values())
     return min(NOMINAL_CPUS, math.floor(max(0, total - stated) / replicas * 1000) / 1000)

@@ -8,7 +8,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from deployments.checkpoints import load_processor
+from deployments.checkpoints.tokenizers import load_processor
 from deployments.config import MEGABYTE, Settings
 from deployments.errors import InvalidRequest, LoadFailed, Unavailable
 from deployments.media.cache import MediaCache, size_of

@@ -24,7 +24,7 @@ OUTCOMES = (
 
 
 def _counter(name: str, description: str, *tags: str) -> Counter:
-    return Counter(f"modelyard_{name}", description, tag_keys=("model", *tags))
+    return Counter(f"modelyard_{name}", description, tag_keys=("model", *tags))  # type: ignore[arg-type]
 
 
 def _gauge(name: str, description: str) -> Gauge:

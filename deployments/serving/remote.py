@@ -36,7 +36,7 @@ class Remote:
     @asynccontextmanager
     async def admit(self, capacity: int) -> AsyncIterator[None]:
         """Refuses what replicas of this `capacity` would refuse, before it costs them or the image pool anything."""
-        if self._admitted >= capacity:
+        if self._admitted >= capacity or self._monitor.had_failed(self._name):
             status = await self._monitor.status(self._name)
             if status.state == "failed":
                 raise self._failed(status)

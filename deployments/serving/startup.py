@@ -4,13 +4,14 @@ import asyncio
 import ipaddress
 import json
 import logging
+import math
 
 from deployments.config import Settings
 from deployments.serving.status import Monitor, Snapshot
 
 logger = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 120  # after which the URL is worth having although a model is still loading
+PATIENCE_SECONDS = 90  # after which the URL is worth having although a model is still loading
 
 
 async def report_startup(settings: Settings, monitor: Monitor, has_key: bool) -> None:
@@ -22,21 +23,20 @@ async def report_startup(settings: Settings, monitor: Monitor, has_key: bool) ->
             snapshot.port,
         )
     deadline = snapshot.taken + PATIENCE_SECONDS
-    pending = set(settings.models)
-    announced = False
-    while pending:
+    while any(snapshot.statuses[name].state == "loading" or name in snapshot.starting for name in settings.models):
+        if snapshot.taken > deadline and any(snapshot.statuses[name].state == "ready" for name in settings.models):
+            deadline = math.inf
+            _announce(settings, snapshot, has_key)
         await asyncio.sleep(1)
         snapshot = await monitor.snapshot()
-        for name in sorted(pending):
-            status = snapshot.statuses[name]
-            if status.state == "failed":
-                logger.error("%s: failed to load: %s", name, status.reason)
-            if status.state != "loading":
-                pending.remove(name)
-        answering = any(snapshot.statuses[name].state == "ready" for name in settings.models)
-        if not announced and (not pending or (answering and snapshot.taken > deadline)):
-            announced = True
-            logger.info("%s", _announcement(settings, snapshot, has_key))
+    _announce(settings, snapshot, has_key)
+
+
+def _announce(settings: Settings, snapshot: Snapshot, has_key: bool) -> None:
+    for name in settings.models:
+        if (status := snapshot.statuses[name]).state == "failed":
+            logger.error("%s: failed to load: %s", name, status.reason)
+    logger.info("%s", _announcement(settings, snapshot, has_key))
 
 
 def _announcement(settings: Settings, snapshot: Snapshot, has_key: bool) -> str:

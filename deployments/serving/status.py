@@ -45,6 +45,7 @@ class Snapshot:
     port: int
     route_prefix: str
     statuses: dict[str, ModelStatus]
+    starting: frozenset[str]  # with a replica on its way; also a failed model while Serve tries it again
     taken: float
 
 
@@ -61,6 +62,10 @@ class Monitor:
     async def status(self, name: str) -> ModelStatus:
         return (await self.snapshot()).statuses[name]
 
+    def had_failed(self, name: str) -> bool:
+        """When last looked at, however long ago. Costs nothing."""
+        return self._snapshot is not None and self._snapshot.statuses[name].state == "failed"
+
     async def snapshot(self) -> Snapshot:
         if self._snapshot is None or time.monotonic() - self._snapshot.taken > FRESH_SECONDS:
             if self._reading is None or self._reading.done():
@@ -76,15 +81,21 @@ class Monitor:
         client = _get_global_client()
         assert client
         application = client.get_serve_details()["applications"][self._application]
-        statuses = {name: self._status(name, application["deployments"].get(name)) for name in self._placements}
-        host, port = client.http_config.host, client.http_config.port
-        return Snapshot(host or "127.0.0.1", port, application["route_prefix"] or "/", statuses, time.monotonic())
+        deployments = application["deployments"]
+        return Snapshot(
+            host=client.http_config.host or "127.0.0.1",
+            port=client.http_config.port,
+            route_prefix=application["route_prefix"] or "/",
+            statuses={name: self._status(name, deployments.get(name)) for name in self._placements},
+            starting=frozenset(name for name in deployments if _starting(deployments[name])),
+            taken=time.monotonic(),
+        )
 
     def _status(self, name: str, deployment: dict[str, Any] | None) -> ModelStatus:
         if deployment is None:
             return ModelStatus("loading")
         replicas = deployment["replicas"]
-        starting = [replica for replica in replicas if replica["state"] == "STARTING"]
+        starting = _starting(deployment)
         unplaced = [replica for replica in starting if not replica.get("pid")]
         wait = self._explain_wait(name, unplaced)
         if running := [replica for replica in replicas if replica["state"] in ("RUNNING", "PENDING_MIGRATION")]:
@@ -108,6 +119,10 @@ class Monitor:
             self._explained[name] = reason
             logger.warning("%s: a replica is %s", name, reason)
         return reason
+
+
+def _starting(deployment: dict[str, Any]) -> list[dict[str, Any]]:
+    return [replica for replica in deployment["replicas"] if replica["state"] == "STARTING"]
 
 
 def _posted_info(replicas: list[dict[str, Any]]) -> ModelInfo | None:

@@ -4,7 +4,7 @@ import threading
 import pytest
 from aiohttp import web
 
-from deployments.checkpoints import load_processor
+from deployments.checkpoints.tokenizers import load_processor
 from deployments.config import ModelSettings, Settings
 from deployments.errors import InvalidRequest, Unavailable
 from deployments.media.pipeline import MediaPipeline

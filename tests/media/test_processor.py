@@ -9,7 +9,7 @@ import transformers as hf
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from deployments.checkpoints import load_processor
+from deployments.checkpoints.tokenizers import load_processor
 from deployments.config import Settings
 from deployments.errors import InvalidRequest
 from deployments.media.pipeline import MediaPipeline

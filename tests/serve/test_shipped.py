@@ -1,0 +1,113 @@
+"""serve_config.yaml, under the real `serve run`."""
+
+import base64
+import io
+import json
+import re
+import subprocess
+
+import av
+import httpx
+import pytest
+from PIL import Image
+
+from tests.support.server import ROOT, wait_until
+
+
+def ask(server, model, content, **options):
+    body = {"model": model, "messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 24}
+    return httpx.post(f"{server.url}/v1/chat/completions", json=body | options, timeout=300)
+
+
+def answer(reply):
+    assert reply.status_code == 200, reply.text
+    if reply.text.startswith("data:"):
+        chunks = [json.loads(data) for data in re.findall(r"^data: (\{.*)", reply.text, re.MULTILINE)]
+        return "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    return reply.json()["choices"][0]["message"]["content"]
+
+
+def question_about(kind, data, text):
+    url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+    return [{"type": f"{kind}_url", f"{kind}_url": {"url": url}}, {"type": "text", "text": text}]
+
+
+def picture(colour):
+    file = io.BytesIO()
+    Image.new("RGB", (640, 480), colour).save(file, "JPEG")
+    return question_about("image", file.getvalue(), "What colour is this image? Answer in one word.")
+
+
+def video(colour):
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=4, width=160, height=120)
+        for _ in range(8):
+            container.mux(stream.encode(av.VideoFrame.from_image(Image.new("RGB", (160, 120), colour))))
+        container.mux(stream.encode())
+    return question_about("video", file.getvalue(), "What colour is the screen in this video?")
+
+
+def test_every_model_is_ready_on_the_batching_engine(shipped):
+    infos = [shipped.info(name) for name in ("t5", "chat", "vision")]
+    assert {(info["state"], info["engine"], info["replicas"]) for info in infos} == {("ready", "batched", 1)}
+
+
+def test_the_request_in_the_log_works(shipped):
+    command = re.findall(r"curl http.*", shipped.log)[-1]
+    reply = json.loads(subprocess.check_output(f"{command} --silent", shell=True, timeout=300))
+    assert reply["model"] == "chat"
+    assert "Paris" in reply["choices"][0]["message"]["content"]
+
+
+def test_t5_translates(shipped):
+    body = {"inputs": "Translate English to German: How old are you?"}
+    reply = httpx.post(f"{shipped.url}/models/t5", json=body, timeout=300)
+    assert reply.json() == [{"generated_text": "Wie alt sind Sie?"}]
+
+
+def test_chat_streams_its_plain_answer(shipped):
+    plain, streamed = (answer(ask(shipped, "chat", "What is the capital of Italy?", stream=s)) for s in (False, True))
+    assert "Rome" in plain
+    assert streamed == plain
+
+
+@pytest.mark.parametrize(("colour", "stream"), [("red", False), ("blue", True)])
+def test_vision_sees_a_colour(shipped, colour, stream):
+    assert colour in answer(ask(shipped, "vision", picture(colour), stream=stream)).lower()
+
+
+def test_vision_sees_a_video(shipped):
+    assert "green" in answer(ask(shipped, "vision", video("green"))).lower()
+
+
+def test_the_pools_refusal_reaches_the_caller(shipped):
+    reply = ask(shipped, "vision", question_about("image", b"no picture at all", "What is this?"))
+    assert reply.status_code == 400
+    assert reply.json()["error"]["message"].startswith("image 1:")
+    assert "Traceback" not in shipped.log
+
+
+def test_the_ingress_has_not_loaded_torch(shipped):
+    def has_torch(deployment):
+        [process] = shipped.replicas(deployment)
+        return any("libtorch" in region.path for region in process.memory_maps())
+
+    assert has_torch("chat")
+    assert not has_torch("ingress")
+
+
+def test_every_metric_in_the_dashboard_and_the_docs_is_scraped(shipped):
+    dashboard = json.loads((ROOT / "cluster/grafana.json").read_text())
+    named = set(re.findall(r"\bray_\w+", json.dumps(dashboard)))
+    documented = set(re.findall(r"`(ray_modelyard_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    assert {re.sub("_bucket$", "", name) for name in named if "modelyard" in name} == documented
+    for _ in range(2):
+        answer(ask(shipped, "vision", picture("white"), max_tokens=2))
+
+    def scraped():
+        return set(re.findall(r"^(ray_\w+)\{", httpx.get(shipped.metrics_url, timeout=60).text, re.MULTILINE))
+
+    wait_until(lambda: named <= scraped(), explain=lambda: f"not scraped: {named - scraped()}")
+    exported = httpx.get(shipped.metrics_url, timeout=60).text
+    assert re.search(r'^ray_modelyard_requests_total\{.*model="vision".*outcome="ok"', exported, re.MULTILINE)
