@@ -1,0 +1,1 @@
+"""The `modelyard` command. None of it imports Ray, and only `init` imports torch."""

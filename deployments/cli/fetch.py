@@ -1,0 +1,21 @@
+"""`modelyard fetch`: fills the Hugging Face cache for a config."""
+
+from pathlib import Path
+
+from deployments.checkpoints.files import fetch
+from deployments.config_file import read_settings
+from deployments.errors import LoadFailed
+
+
+def run(config: Path) -> None:
+    """One model that cannot be had does not keep the others from coming."""
+    problems = []
+    for settings in read_settings(config):
+        for name, model in settings.models.items():
+            print(f"{name}: fetching {model.source}", flush=True)
+            try:
+                print(f"{name}: ready in {fetch(model)}", flush=True)
+            except LoadFailed as error:
+                problems.append(f"{name}: {error}")
+    if problems:
+        raise LoadFailed("\n".join(problems))

@@ -1,0 +1,68 @@
+"""Reads the arguments, runs one command, and turns its failure into a line and an exit status."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import NoReturn
+
+from deployments.config import ConfigError
+from deployments.errors import ModelyardError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(arguments))
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("deployments").setLevel(logging.INFO)
+    try:
+        # Imported only now, so that no command waits for the libraries of another.
+        import_module(f"deployments.cli.{options.pop('command')}").run(**options)
+    except (ConfigError, ModelyardError) as error:
+        for line in str(error).splitlines():
+            print(f"modelyard: {line}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"modelyard: {message}; see `{self.prog} --help`\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="modelyard", description="Prepares a config for `serve run` and `serve deploy`.")
+    parser.add_argument("--version", action="version", version=f"modelyard {version('modelyard')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    init = command("init", "write a config for models, finding the family of each")
+    init.add_argument("sources", nargs="+", metavar="SOURCE", help="a Hub id or a folder")
+    init.add_argument("-o", "--output", default="serve_config.yaml", help="a file, or - (default: %(default)s)")
+    init.add_argument("--force", action="store_true", help="replace the file if it exists")
+    init.add_argument("--tokenizer", metavar="SOURCE", help="where the tokenizer is, for a model that has none")
+    init.add_argument("--trust-remote-code", action="store_true", help="let models that need it run their own code")
+
+    check = command("check", "validate a config without starting Ray, and show what it would deploy")
+    check.add_argument("config", type=Path, metavar="CONFIG")
+    cluster = check.add_argument_group("to plan for a cluster instead of this machine")
+    cluster.add_argument("--nodes", type=_count, metavar="N", help="how many equal nodes (default: 1)")
+    cluster.add_argument("--cpus", type=_count, metavar="N", help="of each node (default: as here)")
+    cluster.add_argument("--gpus", type=_count, metavar="N", help="of each node (default: as here)")
+    cluster.add_argument("--accelerator-type", metavar="TYPE", help="of those GPUs, as Ray names it")
+
+    fetch = command("fetch", "download the files that a config's models need to start offline")
+    fetch.add_argument("config", type=Path, metavar="CONFIG")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= 10_000):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 0 to 10000")
+    return int(text)
