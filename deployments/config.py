@@ -133,6 +133,7 @@ class Limits(Section):
     logprobs: int = Field(default=20, ge=0)
     schema_bytes: int = Field(default=MEGABYTE // 4, gt=0)
     new_tokens: int = Field(default=32768, gt=0)
+    tokenize_characters: int = Field(default=MEGABYTE, gt=0)
     images: int = Field(default=32, gt=0)
     pixels: int = Field(default=120_000_000, gt=0)
     video_seconds: float = Field(default=600, gt=0)
