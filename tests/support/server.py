@@ -18,6 +18,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 START_SECONDS = 600
+SERVE_RUN = ["-c", "from ray.serve.scripts import cli; cli()", "run"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Server:
 
     def info(self, model, **options):
         return httpx.get(f"{self.url}/models/{model}/info", timeout=30, **options).json()
+
+    def metrics(self):
+        return scrape(self.metrics_url, self.log_path.parent)
 
     def wait_for(self, condition, seconds=START_SECONDS):
         """Like `wait_until`, but fails with the log, and at once if the server cannot come up."""
@@ -65,7 +69,7 @@ def running_server(config, env=None, *, compile=False, wait=True, python=sys.exe
         port, metrics_port = free_ports(2)
         path = scratch / "config.yaml"
         path.write_text(yaml.safe_dump(_adapt(config, port, compile), sort_keys=False))
-        command = [python, "-c", "from ray.serve.scripts import cli; cli()", "run", str(path)]
+        command = [python, *SERVE_RUN, str(path)]
         command += ["--address", environment.get("RAY_ADDRESS", "local"), "--metrics-export-port", str(metrics_port)]
         with started(command, environment, scratch / "serve.log") as process:
             server = Server(
@@ -84,7 +88,8 @@ def ray_environment():
     # Without this file in HOME, a Ray head asks the clouds' metadata addresses where it runs.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    inherited = {name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "MODELYARD_API_KEY")}
+    foreign = ("RAY_ADDRESS", "RAY_AUTH", "MODELYARD_API_KEY")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     try:
         yield (
             scratch,
@@ -147,6 +152,12 @@ def replica_processes(processes, deployment):
     return found
 
 
+def scrape(url, home):
+    """Ray's exporter wants the token that Ray made for this cluster."""
+    token = (home / ".ray/auth_token").read_text().strip()
+    return httpx.get(url, headers={"Authorization": f"Bearer {token}"}, timeout=60).raise_for_status().text
+
+
 def free_ports(count):
     with ExitStack() as stack:
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
@@ -178,6 +189,6 @@ def _adapt(config, port, compile):
 
 def _healthy(url):
     try:
-        return httpx.get(f"{url}/health").status_code == 200
+        return httpx.get(f"{url}/health", timeout=30).status_code == 200
     except httpx.TransportError:
         return False
