@@ -1,5 +1,6 @@
 # Four hand-written handlers, replaced so that their callers change only the URL: POST /models/NAME.
 # Put your own repositories in place of your-org/...; docs/migrating.md lists the deliberate differences.
+proxy_location: HeadOnly  # a connection through a worker's proxy would be lost with that worker
 http_options:
   host: 0.0.0.0  # set MODELYARD_API_KEY on every node
   port: 8000
