@@ -16,13 +16,16 @@ from deployments.checkpoints.failures import explaining
 from deployments.checkpoints.tokenizers import load_processor, load_tokenizer
 from deployments.config import MEGABYTE, Limits, ModelSettings
 from deployments.engine.batching import Batching, start_batching
+from deployments.engine.cpu.tuning import tune_for_cpu
 from deployments.engine.decoding import Rules, checkpoint_parameters, token_ids
 from deployments.engine.encodings import Encodings
 from deployments.engine.generation import Generation
 from deployments.engine.job import Job
+from deployments.engine.linears import quantize
 from deployments.engine.loop import Engine
 from deployments.engine.runner import Unbatchable
 from deployments.engine.sampler import Sampler
+from deployments.engine.tuning import Tuner
 from deployments.errors import InvalidRequest, LoadFailed, Overloaded
 from deployments.families import runner_class
 from deployments.families.loading import context_length, load_model
@@ -66,6 +69,7 @@ class Worker:
         # between operators. So the loading thread ends.
         with ThreadPoolExecutor(1) as loader, explaining("the model"):
             loader.submit(self._load, limits, gpu_share).result()
+        self._tuner = self._start_tuning()
         info = self.info()
         seconds = time.monotonic() - started
         logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, device)
@@ -94,7 +98,7 @@ class Worker:
     def info(self) -> ModelInfo:
         return ModelInfo(
             engine="batched" if self.engine.batching else "generate",
-            compiled="off",
+            compiled=self._tuner.state if self._tuner else "off",
             device=self._device,
             dtype=self._dtype,
             max_context=self.rules.context,
@@ -114,6 +118,8 @@ class Worker:
         self.engine.check_health()
 
     def close(self) -> None:
+        if self._tuner:
+            self._tuner.close()
         self.engine.close()
 
     @torch.no_grad()
@@ -154,13 +160,26 @@ class Worker:
     def _start_batching(self, context: int, gpu_share: float) -> Batching | None:
         try:
             runner = runner_class(self._model, self._settings.family)(self._model, self._encodings)
+            if self._settings.quantize:
+                quantize(self._model, runner.unpacked_modules())
             batching = start_batching(runner, self._settings, context, gpu_share)
         except Unbatchable as reason:
             logger.warning("%s runs one request at a time, through transformers' generate: %s", self._name, reason)
+            if self._settings.quantize:
+                quantize(self._model)
             return None
         if batching.context < context:
             logger.warning("%s: the pool holds %d tokens of context; `cache_mb` sets it", self._name, batching.context)
         return batching
+
+    def _start_tuning(self) -> Tuner | None:
+        if not (self._settings.compile and self.engine.batching):
+            return None
+        runner = self.engine.batching.runner
+        if self._device == "cpu" and runner.dtype != torch.float32:
+            logger.warning("%s: the fast CPU kernels compute in float32, so `dtype` turns them off", self._name)
+            return None
+        return Tuner(self._name, self.engine, runner, tune_for_cpu)
 
     def _make_jobs(self, request: Request, media: Sequence[Media], outbox: Outbox) -> list[Job]:
         if request.truncate is not None:

@@ -1,0 +1,1 @@
+"""The tuned CPU path: native kernels, and a compiled step that calls them."""

@@ -1,0 +1,31 @@
+"""Attention through the kernel in attention.h, which copies no history."""
+
+import torch
+
+from deployments.engine.attention import Attention, Scoring
+
+
+class NativeAttention(Attention):
+    def own(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        return self._call(layer, (queries, keys, values), "", scoring)
+
+    def cross(self, layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        return self._call(layer, (queries, None, None), "source_", scoring)
+
+    def _call(self, layer: int, new: tuple[torch.Tensor | None, ...], side: str, scoring: Scoring) -> torch.Tensor:
+        tensors = self.step.tensors
+        return torch.ops.modelyard.attend.default(
+            *new,
+            self.pool.keys[layer].transpose(1, 2),
+            self.pool.values[layer].transpose(1, 2),
+            tensors["query_starts"],
+            tensors[f"{side}lengths"],
+            tensors[f"{side}tables"],
+            scoring.scale,
+            scoring.window or 0,
+            scoring.softcap or 0.0,
+            scoring.sinks,
+            scoring.bias,
+        )

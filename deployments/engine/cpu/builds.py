@@ -1,0 +1,82 @@
+"""Compiles in other processes, at low priority, and keeps the results on disk."""
+
+import os
+import platform
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+import psutil
+import torch
+from filelock import FileLock, Timeout
+from huggingface_hub import cached_assets_path
+
+_POLL_SECONDS = 0.2
+
+
+class BuildFailed(Exception):
+    pass
+
+
+class Builder:
+    """Its methods block, and give up once `stopped` is set."""
+
+    def __init__(self, stopped: threading.Event) -> None:
+        self._stopped = stopped
+
+    def cached(self, name: str, recipe: bytes, build: Callable[[Path], None]) -> Path:
+        """The file that `build` writes. `recipe` is all that it depends on, besides torch and the processor."""
+        key = blake2b(recipe + f"{torch.__version__} {_processor()}".encode(), digest_size=12).hexdigest()
+        target = cached_assets_path("modelyard", "cpu", "builds") / f"{key}-{name}"
+        lock = FileLock(f"{target}.lock")  # replicas on one node, or with a shared cache, build it once
+        while not target.exists():
+            self._check_wanted()
+            with suppress(Timeout), lock.acquire(_POLL_SECONDS), tempfile.TemporaryDirectory(dir=target.parent) as work:
+                if not target.exists():
+                    build(Path(work, name))
+                    Path(work, name).replace(target)
+        return target
+
+    def run(self, command: list[str], environment: dict[str, str] | None = None) -> None:
+        with tempfile.TemporaryFile() as log:
+            process = psutil.Popen(
+                ["nice", "-n", "10", *command],
+                env=os.environ | (environment or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+            while process.poll() is None and not self._stopped.wait(_POLL_SECONDS):
+                pass
+            if process.poll() is None:
+                for each in (*process.children(recursive=True), process):
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
+                process.wait()
+            self._check_wanted()
+            if process.returncode:
+                log.seek(0)
+                raise BuildFailed(log.read().decode(errors="replace").strip()[-1500:])
+
+    def _check_wanted(self) -> None:
+        if self._stopped.is_set():
+            raise BuildFailed("the replica is closing")
+
+
+def compiler() -> str:
+    name = os.environ.get("CXX", "g++")  # as for torch's own compiler
+    if not (found := shutil.which(name)):
+        raise BuildFailed(f"there is no C++ compiler ({name})")
+    return found
+
+
+def _processor() -> str:
+    """What is built uses every instruction that this processor has."""
+    described = Path("/proc/cpuinfo")
+    lines = described.read_text().splitlines() if described.is_file() else []
+    return next((line for line in lines if line.startswith(("flags", "Features"))), platform.platform())

@@ -1,0 +1,107 @@
+// inputs [rows, depth] times packed weights [panels, depth, PANEL], in float32 whatever the weights are stored in.
+//
+// Every output is summed in the order of depth, so a row's result does not depend on the rows beside it.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "vectors.h"
+
+constexpr int PANEL = 2 * LANES;  // output features
+constexpr int TILE_ROWS = LANES == 16 ? 8 : 6;  // their sums must fit in the registers
+constexpr int64_t BLOCK_BYTES = 256 << 10;  // of inputs, which stay in the second-level cache while the weights pass
+
+template <typename Stored>
+struct Product {
+  const float* inputs;
+  const Stored* weights;
+  const float* scales;  // this and the next: [features], or null
+  const float* bias;
+  float* outputs;
+  int64_t rows, depth, features;
+
+  // The panels come in pairs, and each thread has a range of them.
+  void run(int64_t first_pair, int64_t last_pair) const {
+    if (rows <= 2) {  // too few sums to keep the multipliers busy, so both panels go together
+      for (int64_t panel = 2 * first_pair; panel < 2 * last_pair; panel += 2) {
+        const char* ahead = (const char*)(weights + panel * depth * PANEL) + 1024;
+        rows == 1 ? tile<1, 2>(0, panel, ahead, STEP) : tile<2, 2>(0, panel, ahead, STEP);
+      }
+      return;
+    }
+    const int64_t most = std::max<int64_t>(BLOCK_BYTES / (4 * depth * TILE_ROWS), 6) * TILE_ROWS;
+    const int64_t blocks = (rows + most - 1) / most;
+    for (int64_t block = 0; block < blocks; block++) {
+      const int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
+      const int64_t tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
+      for (int64_t panel = 2 * first_pair; panel < 2 * last_pair; panel++) {
+        // Each tile fetches its share of the next panel, so that memory and arithmetic overlap.
+        const int64_t stride = (STEP + tiles - 1) / tiles;
+        const char* next = (const char*)(weights + (panel + 1) * depth * PANEL);
+        for (int64_t index = 0; index < tiles; index++) {
+          const int64_t row = count * index / tiles, height = count * (index + 1) / tiles - row;
+          any_tile<TILE_ROWS>(height, first + row, panel, next + index * STEP * depth / tiles, stride);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t STEP = PANEL * sizeof(Stored);  // bytes of a panel for each unit of depth
+
+  static INLINE void unpack(const Stored* from, Floats& left, Floats& right) {
+    if constexpr (std::is_same_v<Stored, c10::BFloat16>) {  // the two halves of the panel are interleaved
+      Integers pairs = load<Integers>(from);
+      left = (Floats)(pairs << 16);
+      right = (Floats)(pairs & ~0xffff);
+    } else {
+      left = widen(from);
+      right = widen(from + LANES);
+    }
+  }
+
+  template <int ROWS>
+  void any_tile(int height, int64_t row, int64_t panel, const char* ahead, int64_t stride) const {
+    if (height == ROWS) return tile<ROWS, 1>(row, panel, ahead, stride);
+    if constexpr (ROWS > 1) any_tile<ROWS - 1>(height, row, panel, ahead, stride);
+  }
+
+  template <int ROWS, int PANELS>
+  __attribute__((noinline)) void tile(int64_t row, int64_t panel, const char* ahead, int64_t stride) const {
+    Floats sums[ROWS][2 * PANELS] = {};
+    const int64_t length = depth;
+    const float* input = inputs + row * length;
+    const Stored* weight = weights + panel * length * PANEL;
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < length; k++, ahead += stride) {
+      UNROLL for (int p = 0; p < PANELS; p++) {
+        UNROLL for (int line = 0; line < STEP; line += 64) __builtin_prefetch(ahead + p * length * STEP + line, 0, 2);
+        Floats left, right;
+        unpack(weight + (p * length + k) * PANEL, left, right);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+          const float value = input[r * length + k];
+          sums[r][2 * p] += value * left;
+          sums[r][2 * p + 1] += value * right;
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      UNROLL for (int v = 0; v < 2 * PANELS; v++) store(row + r, panel * PANEL + v * LANES, sums[r][v]);
+    }
+  }
+
+  INLINE void store(int64_t row, int64_t feature, Floats sum) const {
+    float* output = outputs + row * features;
+    if (feature + LANES > features) return store_some(output, feature, sum);
+    if (scales) sum *= load(scales + feature);
+    if (bias) sum += load(bias + feature);
+    std::memcpy(output + feature, &sum, sizeof sum);
+  }
+
+  __attribute__((noinline)) void store_some(float* output, int64_t first, Floats sum) const {
+    for (int64_t feature = first; feature < features; feature++) {
+      output[feature] = sum[feature - first] * (scales ? scales[feature] : 1) + (bias ? bias[feature] : 0);
+    }
+  }
+};

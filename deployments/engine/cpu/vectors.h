@@ -1,0 +1,73 @@
+// The widest float vector of the processor that this is compiled for.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+template <typename Vector = Floats>
+INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats widen(const int8_t* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
+INLINE Floats widen(const c10::Half* from) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+#endif
+}
+
+INLINE Floats widen(const float* from) { return load(from); }
+
+// e to the x, for x <= 0, to about 1e-7 of its value. What would be denormal is 0, and NaN stays NaN.
+INLINE Floats exponential(Floats x) {
+  const float rounder = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+  Floats shifted = x * 1.44269504f + rounder;
+  Floats twos = shifted - rounder;
+  Floats rest = x - twos * 0.693359375f + twos * 2.12194440e-4f;  // ln 2 in two parts; the first product is exact
+  Floats series = splat(1.f / 5040);
+  for (float coefficient : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    series = series * rest + coefficient;
+  }
+  Floats power = (Floats)(((Integers)shifted + 127) << 23);
+  return x < -87.f ? Floats{} : series * power;
+}
+
+INLINE Floats hyperbolic_tangent(Floats x) {
+  Floats decay = exponential(x < 0.f ? 2.f * x : -2.f * x);
+  Floats size = (1.f - decay) / (1.f + decay);
+  return x < 0.f ? -size : size;
+}
