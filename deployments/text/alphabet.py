@@ -37,10 +37,13 @@ class Alphabet:
             tokens[token_id] = raw
 
         # llguidance reads these three. Which ids end a reply depends on the request, so it gets an end of its own.
-        self.tokens = [*tokens, NEVER_TEXT + b"<end>"]
+        # It also needs a token for every byte, to split text that is forced up to the middle of a character. No mask
+        # reaches beyond the vocabulary, so the model never writes one of those that we add.
+        lacking = {bytes([byte]) for byte in range(0xFF)}.difference(tokens)
+        self.tokens = [*tokens, NEVER_TEXT + b"<end>", *sorted(lacking)]
         self.eos_token_id = vocabulary.size
         self.bos_token_id = None
-        self._ids = {raw: token_id for token_id, raw in enumerate(tokens) if not raw.startswith(NEVER_TEXT)}
+        self._ids = {raw: token_id for token_id, raw in enumerate(self.tokens) if not raw.startswith(NEVER_TEXT)}
         self._longest = max(map(len, self._ids))
         # Building this holds the GIL for up to a second, which on first use would stall every other request.
         self.compiled = LLTokenizer(TokenizerWrapper(self))

@@ -50,6 +50,6 @@ class Constraint:
 
 def _cause(matcher: LLMatcher) -> str:
     error = matcher.get_error()
-    if error.startswith("NoExtension"):
+    if not error or error.startswith("NoExtension"):
         return "this model has no tokens for the text that must come next"
     return OWN_GRAMMAR.sub("", error).strip()[:MESSAGE_CHARACTERS]

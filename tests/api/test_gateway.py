@@ -161,6 +161,7 @@ def frames(count):
         ("messages", 3, "", lambda n: {"inputs": [{"role": "user", "content": ["a"] * (21 + n)}]}),
         ("prompts", 3, "/v1/completions", lambda n: {"prompt": ["a"] * n}),
         ("prompts", 3, "", lambda n: {"inputs": ["a"] * n}),
+        ("tokenize_characters", 3, "/tokenize", lambda n: {"inputs": "a" * n}),
         ("images", 2, "", lambda n: {"inputs": [{"role": "user", "content": {"image": "a"}}] * n}),
         ("video_frames", 2, "", lambda n: {"inputs": frames(n)}),
         ("n", 2, "/v1/completions", lambda n: {"prompt": "a", "n": n}),

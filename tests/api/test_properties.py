@@ -5,7 +5,7 @@ import json
 
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
@@ -13,26 +13,9 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from deployments.api.app import ROUTES
 from deployments.api.huggingface.reply import Stripper
-from deployments.api.huggingface.request import GenerateOptions
-from deployments.api.openai.chat import ChatBody
-from deployments.api.openai.completions import CompletionBody
-from deployments.api.openai.responses import ResponseBody
+from tests.api.damage import damage, seeded
 from tests.api.scripted import TOOLS, ScriptedBackend, connect, events, make_app, word
 
-seeded = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-
-FIELDS = sorted(
-    {name for body in (GenerateOptions, ChatBody, CompletionBody, ResponseBody) for name in body.model_fields}
-)
-WORDS = "type text image image_url video url fps role content function name arguments schema value json_schema json"
-WORDS += " regex user assistant tool function_call function_call_output reasoning call_id output format required"
-words = st.sampled_from([*WORDS.split(), "inputs", "parameters", "kwargs"])
-keys = words | st.sampled_from(FIELDS)
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | words,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
-    max_leaves=6,
-)
 CALL = {"id": "c", "function": {"name": "weather", "arguments": {}}}
 MESSAGES = [
     {"role": "user", "content": [{"type": "text", "text": "a"}, {"image_url": {"url": "u"}}, {"video": ["f"]}]},
@@ -57,17 +40,6 @@ def served():
     client = connect(backend)
     with asyncio.Runner() as runner:
         yield backend, lambda path, **sent: runner.run(asyncio.wait_for(client.post(path, **sent), 10))
-
-
-def damage(draw, value):
-    """The same value, with one thing somewhere inside it replaced or added."""
-    if isinstance(value, dict) and value and draw(st.integers(0, 7)):
-        key = draw(st.sampled_from(list(value)) | keys)
-        return value | {key: damage(draw, value.get(key))}
-    if isinstance(value, list) and value and draw(st.integers(0, 7)):
-        index = draw(st.integers(0, len(value) - 1))
-        return [*value[:index], damage(draw, value[index]), *value[index + 1 :]]
-    return draw(values)
 
 
 def assert_clean(reply):

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from starlette.responses import Response
 
+from deployments.api import limits
 from deployments.api.body import as_object, validate
 from deployments.api.call import Call, CurrentCall
 from deployments.api.choices import collect
@@ -68,6 +69,7 @@ async def tokenize(call: CurrentCall) -> Response:
     """List the tokens of a text, each with its place in it."""
     call.refuse_handler()
     body = validate(TokenizeBody, as_object(call.body))
+    limits.check(call.settings.limits, "tokenize_characters", len(body.inputs), "characters", "inputs")
     spans = await call.backend.tokenize(call.model, body.inputs, body.add_special_tokens)
     return JsonReply([asdict(span) for span in spans])
 

@@ -15,6 +15,8 @@ from deployments.text.schema import Schema, alternatives, literals_of
 FUNCTION = regex.compile(r"\s*<function=([^<>\n]+)>\s*(.*?)(?:</function>\s*)?", regex.DOTALL)
 # A closing tag that no other tag follows is part of the value.
 PARAMETER = regex.compile(r"<parameter=([^<>\n]+)>(.*?)(?:</parameter>\s*(?=<parameter=|\Z)|\Z)", regex.DOTALL)
+CLOSED = rf"</(?:function|parameter)>\s*{CLOSE}"
+UNCLOSED = rf"</function>\s*(?={OPEN})"
 VALUE_END = "\n</parameter>\n"
 WORDS = {"boolean": ("True", "False", "true", "false"), "null": ("None", "null")}
 UNSUPPORTED = ("not", "if", "dependentRequired", "dependentSchemas", "minProperties", "maxProperties", "propertyNames")
@@ -24,11 +26,13 @@ class XmlFormat(CallFormat):
     name = "xml"
     markers = (OPEN, CLOSE)
     opener = regex.compile(OPEN)
-    # Once a value has begun, the closing marker counts only after another closing tag.
+    # Once a value has begun, the closing marker counts only after another closing tag. A model that forgets the
+    # marker ends a call by opening the next.
     block = regex.compile(
-        rf"(?:(?!<parameter=).)*?(?:{CLOSE}|<parameter=.*?</(?:function|parameter)>\s*{CLOSE})", regex.DOTALL
+        rf"(?:(?!<parameter=).)*?(?:{CLOSE}|{UNCLOSED}|<parameter=.*?(?:{CLOSED}|{UNCLOSED}))",
+        regex.DOTALL,
     )
-    endings = (CLOSE,)
+    endings = (CLOSE, OPEN)
     lead = OPEN
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""A package, so that its servers end with it."""

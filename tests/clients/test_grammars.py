@@ -1,0 +1,49 @@
+"""Constrained replies of every family, sampled hot and in one batch."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import openai
+import pytest
+
+from tests.clients.common import ASK, data_uri, disc
+from tests.text.schemas import SCHEMAS
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+@pytest.mark.parametrize(("model", "n"), [("chat", 5), ("t5", 3), ("eyes", 2), ("qwen", 3), ("coder", 3)])
+def test_hot_replies_fit_their_schemas(local_sdk, model, n):
+    """128 replies in all."""
+    image = [{"image_url": data_uri(disc("red"))}] if model in ("eyes", "qwen") else []
+    messages = [{"role": "user", "content": [*image, {"text": "Make up a record, in JSON."}]}]
+
+    def choices(seed, schema):
+        options = {"temperature": 1.5, "top_p": 1, "seed": seed * n, "n": n, "max_tokens": 80}
+        options |= {"response_format": schema_format(schema), "extra_body": {"top_k": 0}}
+        return local_sdk.chat.completions.create(model=model, messages=messages, **options).choices
+
+    with ThreadPoolExecutor(len(SCHEMAS)) as pool:
+        replies = list(pool.map(choices, range(len(SCHEMAS)), SCHEMAS))
+    texts = []
+    for schema, reply in zip(SCHEMAS, replies, strict=True):
+        for choice in reply:
+            if choice.finish_reason != "length":
+                texts.append(choice.message.content)
+                jsonschema.validate(json.loads(texts[-1]), schema, format_checker=jsonschema.FormatChecker())
+    assert len(texts) >= 0.9 * n * len(SCHEMAS) and len(set(texts)) > len(SCHEMAS)
+
+
+def test_json_object(local_sdk):
+    options = {"temperature": 0, "max_tokens": 60, "response_format": {"type": "json_object"}}
+    reply = local_sdk.chat.completions.create(model="granite", messages=ASK, **options)
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+def test_an_unsupported_schema_is_named(local_sdk):
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        unique = schema_format({"type": "array", "uniqueItems": True})
+        local_sdk.chat.completions.create(model="chat", messages=ASK, response_format=unique)
