@@ -24,7 +24,8 @@ Positive = Annotated[int, Field(ge=1, le=LARGEST), NUMERIC]
 TokenId = Count
 Probability = Annotated[float, Field(ge=0, le=1), NUMERIC]
 Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
-Factor = Annotated[float, Field(gt=0), NUMERIC]
+Factor = Annotated[float, Field(ge=0.001, le=1000), NUMERIC]  # beyond these, logits can overflow
+NgramSize = Annotated[int, Field(ge=0, le=128), NUMERIC]  # transformers copies the prompt this many times
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
 Stop = Annotated[str, Field(min_length=1)]
 Stops = Annotated[tuple[Stop, ...], BeforeValidator(_listed, json_schema_input_type=Stop | list[Stop])]
@@ -42,7 +43,7 @@ class Parameters(BaseModel):
 
     do_sample: bool | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), NUMERIC] | None = None
-    temperature: Annotated[float, Field(ge=0), NUMERIC] | None = None
+    temperature: Annotated[float, Field(ge=0, le=1000), NUMERIC] | None = None
     top_k: Count | None = None  # 0 turns it off
     top_p: Probability | None = None
     min_p: Probability | None = None
@@ -58,8 +59,8 @@ class Parameters(BaseModel):
     min_length: Count | None = None
     epsilon_cutoff: Cutoff | None = None
     eta_cutoff: Cutoff | None = None
-    no_repeat_ngram_size: Count | None = None
-    encoder_no_repeat_ngram_size: Count | None = None
+    no_repeat_ngram_size: NgramSize | None = None
+    encoder_no_repeat_ngram_size: NgramSize | None = None
     encoder_repetition_penalty: Factor | None = None
     bad_words_ids: tuple[Annotated[tuple[TokenId, ...], Field(min_length=1)], ...] | None = None
     suppress_tokens: tuple[TokenId, ...] | None = None
@@ -68,5 +69,5 @@ class Parameters(BaseModel):
     forced_bos_token_id: TokenId | None = None
     forced_eos_token_id: TokenId | tuple[TokenId, ...] | None = None
     num_beams: Positive | None = None
-    length_penalty: Annotated[float, NUMERIC] | None = None
+    length_penalty: Annotated[float, Field(ge=-8, le=8), NUMERIC] | None = None
     early_stopping: bool | Literal["never"] | None = None
