@@ -20,6 +20,7 @@ from deployments.engine.cpu.tuning import tune_for_cpu
 from deployments.engine.decoding import Rules, checkpoint_parameters, token_ids
 from deployments.engine.encodings import Encodings
 from deployments.engine.generation import Generation
+from deployments.engine.gpu.tuning import tune_for_gpu
 from deployments.engine.job import Job
 from deployments.engine.linears import quantize
 from deployments.engine.loop import Engine
@@ -179,12 +180,12 @@ class Worker:
         if self._device == "cpu" and runner.dtype != torch.float32:
             logger.warning("%s: the fast CPU kernels compute in float32, so `dtype` turns them off", self._name)
             return None
-        return Tuner(self._name, self.engine, runner, tune_for_cpu)
+        return Tuner(self._name, self.engine, runner, tune_for_cpu if self._device == "cpu" else tune_for_gpu)
 
     def _make_jobs(self, request: Request, media: Sequence[Media], outbox: Outbox) -> list[Job]:
         if request.truncate is not None:
             request = replace(request, truncate=min(request.truncate, self.rules.prompt_room(request)))
-        prompt = self._codec.encode(request, media)
+        prompt = self._codec.encode(request, media, self.rules.context)
         tokens = prompt.token_ids
         decoding = self.rules.settle(request, len(tokens))
         if (largest := max(tokens)) >= self._rows:

@@ -10,6 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from deployments.engine.batching import Batching
@@ -170,9 +171,9 @@ class Engine:
             elif chunk.is_last:
                 rows.append(end - 1)
                 jobs.append(job)
-        samples = (
-            sample(logits if len(rows) == len(logits) else logits[rows], [job.sampler for job in jobs]) if jobs else []
-        )
+        if jobs and len(rows) < len(logits):
+            logits = logits[batching.runner.tensor(np.array(rows))]
+        samples = sample(logits, [job.sampler for job in jobs]) if jobs else []
         for job, chosen in zip(jobs, samples, strict=True):
             job.advance(chosen)
             if len(job.tokens) > batching.max_length and not job.ended:

@@ -33,7 +33,7 @@ class Builder:
         """The file that `build` writes. `recipe` is all that it depends on, besides torch and the processor."""
         key = blake2b(recipe + f"{torch.__version__} {_processor()}".encode(), digest_size=12).hexdigest()
         target = cached_assets_path("modelyard", "cpu", "builds") / f"{key}-{name}"
-        lock = FileLock(f"{target}.lock")  # replicas on one node, or with a shared cache, build it once
+        lock = FileLock(target.with_name(f"{name}.lock"))  # replicas that share the cache build one at a time
         while not target.exists():
             self._check_wanted()
             with suppress(Timeout), lock.acquire(_POLL_SECONDS), tempfile.TemporaryDirectory(dir=target.parent) as work:
@@ -42,10 +42,10 @@ class Builder:
                     Path(work, name).replace(target)
         return target
 
-    def run(self, command: list[str], environment: dict[str, str] | None = None) -> None:
+    def run(self, command: list[str], niceness: int, environment: dict[str, str] | None = None) -> None:
         with tempfile.TemporaryFile() as log:
             process = psutil.Popen(
-                ["nice", "-n", "10", *command],
+                ["nice", "-n", str(niceness), *command],
                 env=os.environ | (environment or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

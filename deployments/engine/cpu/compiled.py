@@ -20,6 +20,7 @@ from deployments.engine.step import Step
 
 Layout = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
 _PACKAGE = Path(deployments.__file__).parent
+_NICENESS = 15  # it takes minutes, so requests come first
 _TRACED = ("attention.py", "linear.py", "operators.cpp", "tracing.py")  # besides the runner's own modules
 
 
@@ -64,18 +65,18 @@ def build_step(builder: Builder, blueprint: Blueprint, kernels: Path) -> Path:
             "CUDA_VISIBLE_DEVICES": "",
         }
         command = [sys.executable, "-m", "deployments.engine.cpu.tracing", str(plan), str(kernels), str(target)]
-        builder.run(command, environment)
+        builder.run(command, _NICENESS, environment)
 
     return builder.cached("step.pt2", blueprint.recipe(), build)
 
 
 class CompiledStep:
     def __init__(self, package: Path, runner: Runner) -> None:
-        self._function = torch._inductor.aoti_load_package(str(package), run_single_threaded=True).loader
-        self._fixed = [*_weights(runner.model).values(), *runner.pool.keys.values(), *runner.pool.values.values()]
+        fixed = [*_weights(runner.model).values(), *runner.pool.keys.values(), *runner.pool.values.values()]
+        self._run = torch.classes.modelyard.CompiledStep(str(package), fixed).run
 
     def __call__(self, step: Step) -> torch.Tensor:
-        return self._function.run([*step.tensors.values(), *self._fixed])[0]
+        return self._run(list(step.tensors.values()), step.tensors["positions"].shape[-1])
 
 
 def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,14 +1,14 @@
 // Offers the kernels as torch.ops.modelyard.*
-#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <vector>
 
 #include "attention.h"
+#include "crew.h"
 #include "linear.h"
+#include "step.h"
 
 namespace {
 
@@ -32,7 +32,8 @@ Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optio
     const Product<Stored> product{
         numbers(inputs), stored, numbers(scales), numbers(bias), outputs.data_ptr<float>(),
         inputs.numel() / depth, depth, features};
-    if (product.rows) at::parallel_for(0, pairs, 1, [&](int64_t first, int64_t last) { product.run(first, last); });
+    const int parts = product.rows ? std::min<int64_t>(at::get_num_threads(), pairs) : 0;
+    Crew::share(parts, [&](int part) { product.run(pairs * part / parts, pairs * (part + 1) / parts); });
   };
   switch (weights.scalar_type()) {
     case at::kBFloat16: multiply(weights.const_data_ptr<c10::BFloat16>()); break;
@@ -78,11 +79,8 @@ Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor&
       }
     }
   }
-  std::atomic<size_t> next = 0;  // the tasks differ in size, so each thread takes the next that is left
-  at::parallel_for(0, tasks.size(), 1, [&](int64_t, int64_t) {
-    for (size_t index; (index = next++) < tasks.size();) {
-      tasks[index].count > LANES ? attention.run<2>(tasks[index]) : attention.run<1>(tasks[index]);
-    }
+  Crew::share(tasks.size(), [&](int index) {
+    tasks[index].count > LANES ? attention.run<2>(tasks[index]) : attention.run<1>(tasks[index]);
   });
   return outputs;
 }
@@ -90,6 +88,9 @@ Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor&
 }  // namespace
 
 TORCH_LIBRARY(modelyard, library) {
+  library.class_<CompiledStep>("CompiledStep")
+      .def(torch::init<std::string, std::vector<Tensor>>())
+      .def("run", &CompiledStep::run);
   library.def("panel_width() -> int", []() -> int64_t { return PANEL; });
   library.def("linear(Tensor inputs, Tensor weights, Tensor? scales, Tensor? bias, int features) -> Tensor");
   // The schema leaves out that the pools are written to. Within a step no other call reads those slots, and a
