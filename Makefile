@@ -1,0 +1,59 @@
+PYTHON ?= python3
+CONFIG ?= serve_config.yaml
+BIN := .venv/bin
+
+.PHONY: serve install lint test test-slow test-gpu bench bench-peers soak
+
+serve: .venv/.base
+	RAY_USAGE_STATS_ENABLED=0 $(BIN)/serve run $(CONFIG)
+
+install: .venv/.dev
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: .venv/.dev
+	$(BIN)/pytest -m "not slow and not gpu"
+
+# Needs chromium on PATH.
+test-slow: .venv/.slow
+	$(BIN)/pytest -m slow
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu tests/engine/test_on_gpu.py
+	$(BIN)/python -m benchmarks.engine
+
+bench: bench-peers
+	$(BIN)/python -m benchmarks $(PARTS)
+
+bench-peers: .venv/.bench $(if $(LLAMA_SERVER),,build/llama/llama-server)
+
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[dev]'
+	touch $@ .venv/.base
+
+# text-generation asks for an old huggingface-hub, but works with ours.
+.venv/.slow: .venv/.dev
+	$(BIN)/pip install -e '.[dev,clients,browser]'
+	$(BIN)/pip install --no-deps text-generation
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -e '.[dev,bench]'
+	touch $@
+
+build/llama/llama-server: | $(BIN)/pip
+	benchmarks/build_llama.sh

@@ -1,0 +1,80 @@
+"""Starts the servers that are compared, one at a time and on loopback."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from benchmarks.to_gguf import write_gguf
+from deployments.machine import usable_cores
+from tests.support.server import ROOT, free_ports, running_server, started, wait_until
+
+_COMPILE_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Served:
+    url: str
+    pid: int  # of the process that holds the model
+    ready_seconds: float
+    compiled_seconds: float | None = None
+
+    def peak_megabytes(self) -> float:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+@contextmanager
+def modelyard(family: str, source: str, env: dict[str, str] | None = None, **settings: Any) -> Iterator[Served]:
+    """The real `serve run` with default settings, once the step is compiled."""
+    args = {"device": "cpu", "models": {"model": {"family": family, "source": source, **settings}}}
+    begun = time.monotonic()
+    with running_server(args, env, compile=None) as server:
+        ready = time.monotonic() - begun
+        while server.info("model")["compiled"] == "pending" and time.monotonic() - begun < _COMPILE_SECONDS:
+            time.sleep(2)
+        if server.info("model")["compiled"] != "ready":
+            raise RuntimeError(f"the step was not compiled:\n{server.log[-4000:]}")
+        yield Served(server.url, server.replicas("model")[0].pid, ready, time.monotonic() - begun)
+
+
+@contextmanager
+def llama_server(source: str, slots: int = 16) -> Iterator[Served]:
+    program = Path(os.environ.get("LLAMA_SERVER", ROOT / "build/llama/llama-server"))
+    if not program.is_file():
+        raise SystemExit(f"{program} is missing: run `make bench-peers`, or name a native build in LLAMA_SERVER")
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(source, weights := Path(folder, "f16.gguf"))
+        options = f"--host 127.0.0.1 --offline -t {usable_cores()} -np {slots} -c 20480 -fa on -kvu --port"
+        with _listening([str(program), "-m", str(weights), *options.split()]) as served:
+            yield served
+
+
+@contextmanager
+def baseline(source: str) -> Iterator[Served]:
+    with _listening([sys.executable, "-m", "benchmarks.baseline", source]) as served:
+        yield served
+
+
+@contextmanager
+def _listening(command: list[str]) -> Iterator[Served]:
+    """The command's last argument is to be the port."""
+    (port,), begun = free_ports(1), time.monotonic()
+    url = f"http://127.0.0.1:{port}"
+
+    def healthy() -> bool:
+        try:
+            return httpx.get(f"{url}/health").status_code == 200
+        except httpx.TransportError:
+            return False
+
+    with tempfile.NamedTemporaryFile() as log, started([*command, str(port)], os.environ, Path(log.name)) as process:
+        wait_until(healthy, explain=Path(log.name).read_text)
+        yield Served(url, process.pid, time.monotonic() - begun)
