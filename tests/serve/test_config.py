@@ -5,6 +5,7 @@ import pytest
 import yaml
 from pydantic import BaseModel
 from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments import config
 from deployments.config import ConfigError, parse_settings
@@ -36,6 +37,7 @@ def model(**keys):
         ({"gpus": "0,5"}, "models.m.gpus: Input should be a valid number"),
         ({"max_batch": True}, "'max_batch' must be a number, not true"),
         ({"revision": 1.10}, "models.m.revision: YAML reads this as 1.1, not as text; put it in quotes"),
+        ({"family": "handler", "defaults": {"top_k": 1}}, "'defaults' would have no effect on a handler"),
         ({"processor": {"size": 1}}, "'processor' is for the vision family"),
     ],
 )
@@ -123,6 +125,42 @@ def test_a_file_that_is_no_config(tmp_path, text, message):
         read_settings(tmp_path / "c.yaml")
     with pytest.raises(ConfigError, match="cannot read"):
         read_settings(Path(tmp_path / "absent.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("written", "instead", "message"),
+    [
+        ("        vision:", "        chat:", "chat: this key stands twice, on lines 16 and 19"),
+        ("http_options:", "http_option:", "http_option: Serve would ignore this key; did you mean 'http_options'?"),
+        ("  host:", "  hosts:", "http_options.hosts: Serve would ignore this key; did you mean 'host'?"),
+        ("    args:", "    device: cpu\n    args:", "applications.device: Serve would ignore this key here"),
+    ],
+)
+def test_what_serve_would_drop_in_silence_is_refused(tmp_path, written, instead, message):
+    (tmp_path / "c.yaml").write_text((ROOT / "serve_config.yaml").read_text().replace(written, instead))
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        read_settings(tmp_path / "c.yaml")
+
+
+def test_all_of_serves_own_keys_pass_and_so_do_anchors(tmp_path):
+    def keys(schema):
+        return ", ".join(f"{key}: null" for key in schema.model_fields if key not in stated)
+
+    stated = ("applications", "http_options", "import_path", "args")
+    (tmp_path / "c.yaml").write_text(f"""{{
+        common: &common {{family: causal, source: org/model, max_batch: 4}},
+        {keys(ServeDeploySchema)}, http_options: {{{keys(HTTPOptionsSchema)}}},
+        applications: [{{{keys(ServeApplicationSchema)}, import_path: "deployments.app:build",
+            args: {{models: {{a: *common, b: {{<<: *common, max_batch: 8}}}}}}}}]
+    }}""")
+    [settings] = read_settings(tmp_path / "c.yaml")
+    assert [model.max_batch for model in settings.models.values()] == [4, 8]
+
+
+def test_an_encoding_that_serve_cannot_read_is_named(tmp_path):
+    (tmp_path / "c.yaml").write_text((ROOT / "serve_config.yaml").read_text(), encoding="utf-16")
+    with pytest.raises(ConfigError, match="is not in UTF-8"):
+        read_settings(tmp_path / "c.yaml")
 
 
 def test_autoscaling_has_serves_own_fields():

@@ -53,6 +53,13 @@ def test_every_model_is_ready_on_the_batching_engine(shipped):
     assert {(info["state"], info["engine"], info["replicas"]) for info in infos} == {("ready", "batched", 1)}
 
 
+def test_the_log_shows_each_model_loading_and_then_the_url(shipped):
+    before, _ = shipped.log.split(f"modelyard is serving at {shipped.url} (t5: ready, chat: ready, vision: ready)")
+    assert "models run on: " in before
+    assert all(f"{name}: starting" in before and f"Loaded {name} in" in before for name in ("t5", "chat", "vision"))
+    assert "without a key" not in shipped.log
+
+
 def test_the_request_in_the_log_works(shipped):
     command = re.findall(r"curl http.*", shipped.log)[-1]
     reply = json.loads(subprocess.check_output(f"{command} --silent", shell=True, timeout=300))
@@ -61,9 +68,9 @@ def test_the_request_in_the_log_works(shipped):
 
 
 def test_t5_translates(shipped):
-    body = {"inputs": "Translate English to German: How old are you?"}
+    body = {"inputs": "Translate English to German: The house is big."}
     reply = httpx.post(f"{shipped.url}/models/t5", json=body, timeout=300)
-    assert reply.json() == [{"generated_text": "Wie alt sind Sie?"}]
+    assert reply.json() == [{"generated_text": "Das Haus ist groß."}]
 
 
 def test_chat_streams_its_plain_answer(shipped):
@@ -100,14 +107,25 @@ def test_the_ingress_has_not_loaded_torch(shipped):
 def test_every_metric_in_the_dashboard_and_the_docs_is_scraped(shipped):
     dashboard = json.loads((ROOT / "cluster/grafana.json").read_text())
     named = set(re.findall(r"\bray_\w+", json.dumps(dashboard)))
-    documented = set(re.findall(r"`(ray_modelyard_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
-    assert {re.sub("_bucket$", "", name) for name in named if "modelyard" in name} == documented
+    documented = set(re.findall(r"`(ray_\w+)`", (ROOT / "docs/monitoring.md").read_text()))
+    ours = {name for name in documented if "modelyard" in name}
+    assert {re.sub("_bucket$", "", name) for name in named if "modelyard" in name} == ours
+    named |= documented - ours
     for _ in range(2):
         answer(ask(shipped, "vision", picture("white"), max_tokens=2))
+        answer(ask(shipped, "chat", "Count to ten. " * 8, max_tokens=2))
+    named.remove("ray_modelyard_retries_total")  # appears once a replica is lost: test_many_nodes.py scrapes it
 
     def scraped():
-        return set(re.findall(r"^(ray_\w+)\{", httpx.get(shipped.metrics_url, timeout=60).text, re.MULTILINE))
+        return set(re.findall(r"^(ray_\w+)\{", shipped.metrics(), re.MULTILINE))
 
     wait_until(lambda: named <= scraped(), explain=lambda: f"not scraped: {named - scraped()}")
-    exported = httpx.get(shipped.metrics_url, timeout=60).text
+    exported = shipped.metrics()
     assert re.search(r'^ray_modelyard_requests_total\{.*model="vision".*outcome="ok"', exported, re.MULTILINE)
+    for panel in dashboard["panels"]:
+        for query in (target["expr"] for target in panel["targets"]):
+            metric = re.search(r"ray_\w+", query)[0]
+            grouped = re.search(r"by \((.*?)\)", query)[1].split(", ")
+            labels = [f'{label}="' for label in grouped] + re.findall(r'\w+="\w+"', query)
+            samples = "".join(re.findall(rf"^{metric}\{{.*", exported, re.MULTILINE))
+            assert metric not in named or all(label in samples for label in labels), query

@@ -1,0 +1,63 @@
+"""Clients that keep a server busy while a test does something to it."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+
+from tests.support.server import START_SECONDS
+
+GREEDY = {"prompt": "Once upon a time", "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+
+
+def complete(server, model, **options):
+    reply = httpx.post(f"{server.url}/v1/completions", json=GREEDY | {"model": model} | options, timeout=START_SECONDS)
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def text_of(reply):
+    return reply["choices"][0]["text"]
+
+
+@contextmanager
+def load(ask, clients):
+    """Yields the growing list of what `ask` returns. Any client's failure is raised on the way out."""
+    results, done = [], threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            results.append(ask())
+
+    with ThreadPoolExecutor(clients) as pool:
+        running = [pool.submit(keep_asking) for _ in range(clients)]
+        try:
+            yield results
+        finally:
+            done.set()
+    for client in running:
+        client.result()
+
+
+class Stream:
+    """A streamed completion, read in the background. The constructor returns once its first token has come."""
+
+    def __init__(self, server, model, tokens):
+        body = GREEDY | {"model": model, "max_tokens": tokens, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        self._client = httpx.Client(timeout=START_SECONDS)
+        request = self._client.build_request("POST", f"{server.url}/v1/completions", json=body)
+        reply = self._client.send(request, stream=True).raise_for_status()
+        self.events = []
+        self.reading = ThreadPoolExecutor(1).submit(self._read, reply)
+
+    def _read(self, reply):
+        with_data = (line.removeprefix("data:").strip() for line in reply.iter_lines() if line.startswith("data:"))
+        try:
+            for data in with_data:
+                self.events.append(data if data == "[DONE]" else json.loads(data))
+        finally:
+            self._client.close()
+        return self.events
