@@ -123,7 +123,11 @@ def _write_streams(streams: dict[str, list[Run]]) -> None:
         arrivals = [reply.arrivals for reply in run.replies]
         paces = [(reply.arrivals[-1] - reply.arrivals[0]) / (reply.tokens - 1) for reply in run.replies]
         pauses = [after - before for each in arrivals for before, after in pairwise(each)]
-        seconds = (*np.percentile([each[0] for each in arrivals], [50, 99]), np.median(paces), np.percentile(pauses, 99))
+        seconds = (
+            *np.percentile([each[0] for each in arrivals], [50, 99]),
+            np.median(paces),
+            np.percentile(pauses, 99),
+        )
         return run.rate, *(1000 * value for value in seconds)
 
     figures = {server: list(map(timing, runs)) for server, runs in streams.items()}

@@ -22,7 +22,9 @@ class CTranslate:
     def run(self, workload: Workload, seed: int) -> Run:
         bodies, size = workload.bodies(seed), workload.clients
         started = time.perf_counter()
-        replies = [reply for first in range(0, len(bodies), size) for reply in self._batch(bodies[first : first + size])]
+        replies = [
+            reply for first in range(0, len(bodies), size) for reply in self._batch(bodies[first : first + size])
+        ]
         return Run(replies, time.perf_counter() - started)
 
     def _batch(self, bodies: list[Body]) -> list[Reply]:

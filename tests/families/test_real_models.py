@@ -1,24 +1,15 @@
 """Published checkpoints on the batched engine, against transformers' `generate`."""
 
 import pytest
-import torch
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor
 
-from tests.support.oracle import Case, assert_parity, chat_case, picture, reference_model, working
+from tests.support.oracle import assert_parity, chat_case, picture, reference_model, story_cases, working
 
-STORY = "The ferry left the harbour at dawn, and by noon the islands were only a grey line behind it. " * 6
 TEXT_MODELS = [
     ("seq2seq", "google/flan-t5-small"),
     ("causal", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ("causal", "ibm-granite/granite-4.0-350m"),
 ]
-
-
-def story_cases(source):
-    """Prompts that end before, on and after the edges of a page of 16 and a chunk of 32; some share a prefix."""
-    ids = AutoTokenizer.from_pretrained(source)(STORY).input_ids
-    prompts = [ids[:33], ids[3:4], ids[1:16], ids[2:18], ids[5:22], ids[:32], ids[:70]]
-    return [Case(prompt, {"input_ids": torch.tensor([prompt])}, new_tokens=6 + i) for i, prompt in enumerate(prompts)]
 
 
 @pytest.mark.parametrize(("family", "source"), TEXT_MODELS)

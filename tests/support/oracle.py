@@ -20,6 +20,8 @@ from deployments.parameters import Parameters
 from deployments.protocol import Chat, MediaSource, Request
 from deployments.worker import Worker
 
+STORY = "The ferry left the harbour at dawn, and by noon the islands were only a grey line behind it. " * 6
+
 
 @dataclass
 class Case:
@@ -41,6 +43,13 @@ def working(family, source, device="cpu", **settings):
         worker.close()
 
 
+async def tuned(worker):
+    """Waits until tuning is over, and returns the runner."""
+    while worker.info().compiled == "pending":
+        await asyncio.sleep(0.05)
+    return worker.engine.batching and worker.engine.batching.runner
+
+
 def reference_model(family, source, **options):
     loader = getattr(hf, AUTO_CLASSES[family])
     return loader.from_pretrained(source, dtype=torch.float32, use_kernels=False, **options).eval()
@@ -50,6 +59,13 @@ def token_cases(lengths, seed=0):
     rng = random.Random(seed)
     prompts = [rng.choices(range(100, 900), k=length) for length in lengths]
     return [Case(ids, {"input_ids": torch.tensor([ids])}, new_tokens=8 + 3 * (i % 4)) for i, ids in enumerate(prompts)]
+
+
+def story_cases(source):
+    """Prompts that end before, on and after the edges of a page of 16 and a chunk of 32; some share a prefix."""
+    ids = hf.AutoTokenizer.from_pretrained(source)(STORY).input_ids
+    prompts = [ids[:33], ids[3:4], ids[1:16], ids[2:18], ids[5:22], ids[:32], ids[:70]]
+    return [Case(prompt, {"input_ids": torch.tensor([prompt])}, new_tokens=6 + i) for i, prompt in enumerate(prompts)]
 
 
 def picture(seed, size=(96, 64)):
