@@ -1,8 +1,8 @@
 """Generation parameters under their one internal spelling, as a request or a model's `defaults` states them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_boolean(value: Any) -> Any:
@@ -71,3 +71,13 @@ class Parameters(BaseModel):
     num_beams: Positive | None = None
     length_penalty: Annotated[float, Field(ge=-8, le=8), NUMERIC] | None = None
     early_stopping: bool | Literal["never"] | None = None
+
+    @model_validator(mode="after")
+    def _check_forced_tokens(self) -> Self:
+        """A token that is both forced and suppressed would leave nothing to choose."""
+        suppressed = {*(self.suppress_tokens or ()), *(self.begin_suppress_tokens or ())}
+        for name in ("forced_bos_token_id", "forced_eos_token_id"):
+            forced = getattr(self, name)
+            if both := suppressed.intersection(forced if isinstance(forced, tuple) else (forced,)):
+                raise ValueError(f"`{name}` forces token {min(both)}, which is also suppressed")
+        return self

@@ -7,7 +7,24 @@ from tests.support.server import ROOT, running_server
 
 
 @pytest.fixture(scope="package")
-def local_url(standins):
+def padded(tmp_path_factory):
+    """A model with a tenth more rows than its tokenizer has tokens, whose three files each name another EOS."""
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    folder = tmp_path_factory.mktemp("padded")
+    tokenizer = AutoTokenizer.from_pretrained(MODELS["chat"]["source"])
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=len(tokenizer) * 11 // 10, eos_token_id=500))
+    model.generation_config.eos_token_id = [600, 700]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return {"family": "causal", "source": str(folder)}
+
+
+@pytest.fixture(scope="package")
+def local_url(standins, padded):
     """The published models, and the entries of cluster/handlers.yaml with small checkpoints as their sources."""
     from tests.support.local import serve_locally
 
@@ -20,7 +37,7 @@ def local_url(standins):
         "tokenizer": str(standins / "extended-tokenizer"),
     }
     handlers["qwen"]["source"] = str(standins / "qwen3_5")
-    with serve_locally(args | {"device": "cpu", "models": MODELS | handlers}, KEY) as url:
+    with serve_locally(args | {"device": "cpu", "models": MODELS | handlers | {"padded": padded}}, KEY) as url:
         yield url
 
 

@@ -1,12 +1,14 @@
 """Constrained replies of every family, sampled hot and in one batch."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import openai
 import pytest
 
+from deployments.text.constraint import Constraint
 from tests.clients.common import ASK, data_uri, disc
 from tests.text.schemas import SCHEMAS
 
@@ -47,3 +49,23 @@ def test_an_unsupported_schema_is_named(local_sdk):
     with pytest.raises(openai.BadRequestError, match="uniqueItems"):
         unique = schema_format({"type": "array", "uniqueItems": True})
         local_sdk.chat.completions.create(model="chat", messages=ASK, response_format=unique)
+
+
+def test_other_requests_run_while_a_grammar_compiles(local_sdk, monkeypatch):
+    compiling, answered, compile_grammar = threading.Event(), threading.Event(), Constraint.compile
+
+    def compile_slowly(*arguments):
+        compiling.set()
+        assert answered.wait(120)
+        return compile_grammar(*arguments)
+
+    def ask(**options):
+        return local_sdk.chat.completions.create(model="coder", messages=ASK, max_tokens=9, **options).choices[0]
+
+    monkeypatch.setattr(Constraint, "compile", compile_slowly)
+    with ThreadPoolExecutor(1) as pool:
+        constrained = pool.submit(ask, response_format=schema_format({"const": 7}))
+        assert compiling.wait(120)
+        assert ask().finish_reason == "length" and not constrained.done()
+        answered.set()
+        assert constrained.result().message.content == "7"

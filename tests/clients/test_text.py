@@ -36,6 +36,23 @@ def test_stop_strings(local_sdk, stop, text):
     assert both_ways(local_sdk, ALPHABET, stop=stop).text == text
 
 
+def test_rows_beyond_the_tokenizer_are_never_sampled(local_url):
+    body = {"inputs": "a", "temperature": 1, "seed": 0, "max_new_tokens": 100, "ignore_eos": True, "details": True}
+    ids = [token["id"] for token in post(f"{local_url}/models/padded/generate", body)["details"]["tokens"]]
+    assert len(set(ids)) > 90 and max(ids) < 49152
+
+
+@pytest.mark.parametrize(("token", "reason"), [(2, "eos_token"), (500, "eos_token"), (700, "eos_token"), (9, "length")])
+def test_every_stated_eos_ends_a_reply(local_url, token, reason):
+    body = {"inputs": "a", "logit_bias": {token: 100}, "max_new_tokens": 2, "details": True}
+    assert post(f"{local_url}/models/padded/generate", body)["details"]["finish_reason"] == reason
+
+
+def test_a_token_cannot_be_both_forced_and_suppressed(local_url):
+    body = {"prompt": "a", "forced_eos_token_id": [2], "suppress_tokens": [2]}
+    assert "forced_eos_token_id" in post(f"{local_url}/v1/completions", body, 400)["error"]["message"]
+
+
 def test_prompt_log_probabilities_match_transformers(local_sdk):
     source = MODELS["chat"]["source"]
     model, tokenizer = reference_model("causal", source), AutoTokenizer.from_pretrained(source)
