@@ -22,6 +22,11 @@ from deployments.parameters import Parameters
 Family = Literal["seq2seq", "causal", "vision", "handler"]
 ToolFormat = Literal["auto", "json", "xml", "llama3", "deepseek"]
 MEGABYTE = 2**20
+# A handler runs its own code, one call at a time, so the rest of a model's settings mean nothing to it.
+HANDLER_KEYS = frozenset(
+    {"family", "source", "revision", "trust_remote_code", "compile", "max_queue"}
+    | {"gpus", "cpus", "threads", "accelerator_type", "autoscaling"}
+)
 
 
 class ConfigError(ValueError):
@@ -198,7 +203,10 @@ class ModelSettings(Section):
         return gpus
 
     @model_validator(mode="after")
-    def _check_processor(self) -> Self:
+    def _check_family(self) -> Self:
+        for key, field in type(self).model_fields.items() if self.family == "handler" else ():
+            if key not in HANDLER_KEYS and getattr(self, key) != field.default:
+                raise ValueError(f"'{key}' would have no effect on a handler, which runs its own code")
         if self.processor and self.family != "vision":
             raise ValueError(f"'processor' is for the vision family, and this model is {self.family}")
         return self
