@@ -112,8 +112,10 @@ class Monitor:
             return None
         placement = self._placements[name]
         possible = any(placement.fits(node) for node in live_nodes())
-        reason = f"waiting for a node with {placement.describe()}"
-        reason += " free" if possible else ", and the cluster has none"
+        if possible:  # Serve does not say whether it has a node yet, and pip may be at work for a handler
+            reason = f"waiting for its process to be set up, or for a node with {placement.describe()} free"
+        else:
+            reason = f"waiting for a node with {placement.describe()}, and the cluster has none"
         slow = time.time() - min(replica["start_time_s"] for replica in unplaced) > SLOW_SECONDS
         if (slow or not possible) and self._explained.get(name) != reason:
             self._explained[name] = reason

@@ -141,12 +141,11 @@ def wait_for_more(server, results, count):
 @contextmanager
 def on_both_nodes(server, cluster):
     """`tiny` under more load than one replica should take. Every reply must be that of a request on its own."""
-    expected = text_of(complete(server, "tiny"))
     with cluster.slowed(), load(lambda: text_of(complete(server, "tiny")), 2 * TARGET) as texts:
         wait_for_replicas(server, "tiny", 2)
         wait_for_more(server, texts, 4 * TARGET)
         yield texts
-    assert set(texts) == {expected}
+    assert set(texts) == {text_of(complete(server, "tiny"))}
 
 
 def test_the_ingress_and_the_image_pool_stay_off_gpu_nodes(server, cluster):
