@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from hypothesis import settings
 
+os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # as in a replica, and before torch is imported
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

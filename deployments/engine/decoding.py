@@ -37,6 +37,12 @@ class Decoding:
     def beams(self) -> int:
         return self.parameters.num_beams or 1
 
+    @property
+    def bad_words(self) -> list[list[int]]:
+        """As in `generate`, an end token alone cannot be banned this way."""
+        words = self.parameters.bad_words_ids or ()
+        return [list(word) for word in words if len(word) > 1 or word[0] not in self.eos_ids]
+
 
 @dataclass(frozen=True)
 class Rules:

@@ -82,6 +82,7 @@ class Generation:
             "eos_token_id": sorted(decoding.eos_ids) or None,
             "sequence_bias": [[[token], bias] for token, bias in (decoding.parameters.logit_bias or {}).items()]
             or None,
+            "bad_words_ids": decoding.bad_words or None,
             "num_return_sequences": len(jobs),
             "output_logits": decoding.logprobs is not None,
         }

@@ -33,8 +33,8 @@ def processors(decoding: Decoding, sequence: Sequence, device: torch.device) -> 
         chain.append(hf.NoRepeatNGramLogitsProcessor(settings.no_repeat_ngram_size))
     if settings.encoder_no_repeat_ngram_size:
         chain.append(hf.EncoderNoRepeatNGramLogitsProcessor(settings.encoder_no_repeat_ngram_size, source()))
-    if words := [list(word) for word in settings.bad_words_ids or () if len(word) > 1 or word[0] not in eos]:
-        chain.append(hf.NoBadWordsLogitsProcessor(words))
+    if decoding.bad_words:
+        chain.append(hf.NoBadWordsLogitsProcessor(decoding.bad_words))
     shortest = settings.min_length or 0 if settings.min_new_tokens is None else start + settings.min_new_tokens
     if eos and shortest > start:
         chain.append(hf.MinLengthLogitsProcessor(shortest, eos, device=device))

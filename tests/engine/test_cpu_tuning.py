@@ -93,7 +93,7 @@ async def test_int8_gives_the_same_tokens_before_and_after_tuning(llama, referen
 
 async def test_closing_a_replica_ends_its_compiler():
     stopped = threading.Event()
-    building = asyncio.create_task(asyncio.to_thread(Builder(stopped).run, ["sleep", "600"], 0))
+    building = asyncio.create_task(asyncio.to_thread(Builder(stopped).run, ["sleep", "600"]))
     stopped.set()
     with pytest.raises(BuildFailed, match="closing"):
         await building

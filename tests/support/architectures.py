@@ -14,7 +14,11 @@ LATENTS = LAYERS | {
 }  # fmt: skip
 T5 = {"d_model": 64, "d_kv": 16, "d_ff": 128, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+LONGROPE = {
+    "original_max_position_embeddings": 40,
+    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 BART = {
     "d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_attention_heads": 4, "init_std": 0.2,
     "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "forced_eos_token_id": None,
@@ -29,11 +33,11 @@ ARCHITECTURES = {
     "mistral": ("mistral", "batched", LAYERS | {"sliding_window": 8}),
     "qwen2": ("qwen2", "batched", LAYERS),
     "qwen3": ("qwen3", "batched", LAYERS | {"head_dim": 32}),
-    "qwen3-moe": ("qwen3_moe", "batched", LAYERS | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "qwen3-moe": ("qwen3_moe", "batched", LAYERS | EXPERTS),
     "gemma2": ("gemma2", "batched", LAYERS | WINDOWS | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16}),
     "gemma3": ("gemma3_text", "batched", LAYERS | WINDOWS),
     "phi3": ("phi3", "batched", LAYERS),
-    "phi3-longrope": ("phi3", "batched", LAYERS | {"original_max_position_embeddings": 40, "rope_parameters": LONGROPE}),
+    "phi3-longrope": ("phi3", "batched", LAYERS | LONGROPE),
     "gpt-oss": ("gpt_oss", "batched", LAYERS | WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "deepseek-v3": ("deepseek_v3", "batched", LATENTS | {"q_lora_rank": 24, "n_group": 2, "topk_group": 1}),
     "mt5": ("mt5", "batched", T5 | {"relative_attention_max_distance": 10, "relative_attention_num_buckets": 8}),
@@ -99,7 +103,8 @@ def gemma3(_):
     tokenizer = hf.AutoTokenizer.from_pretrained(BASE_TOKENIZER, extra_special_tokens=special)
     start, end, image = tokenizer.convert_tokens_to_ids(list(special.values()))
     config = hf.Gemma3Config(
-        text_config=LAYERS | WINDOWS | {"vocab_size": len(tokenizer)}, vision_config=vision_tower("siglip_vision_model"),
+        text_config=LAYERS | WINDOWS | {"vocab_size": len(tokenizer)},
+        vision_config=vision_tower("siglip_vision_model"),
         mm_tokens_per_image=4, boi_token_index=start, eoi_token_index=end, image_token_index=image,
     )  # fmt: skip
     return config, hf.Gemma3Processor(

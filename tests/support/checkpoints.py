@@ -66,9 +66,8 @@ def qwen3_5(root: Path) -> None:
             head_dim=32, linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=2,
             linear_num_value_heads=4, rope_parameters=rope, eos_token_id=tokenizer.eos_token_id,
         ),
-        vision_config=dict(
-            depth=2, hidden_size=32, intermediate_size=64, num_heads=2, out_hidden_size=64, initializer_range=0.2
-        ),
+        vision_config={"depth": 2, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64,
+                       "initializer_range": 0.2},
         image_token_id=image, video_token_id=video, vision_start_token_id=start, vision_end_token_id=end,
     )  # fmt: skip
     model = hf.Qwen3_5ForConditionalGeneration(config)

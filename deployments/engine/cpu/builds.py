@@ -1,9 +1,10 @@
-"""Compiles in other processes, at low priority, and keeps the results on disk."""
+"""Compiles in other processes and keeps the results on disk."""
 
 import os
 import platform
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -42,15 +43,19 @@ class Builder:
                     Path(work, name).replace(target)
         return target
 
-    def run(self, command: list[str], niceness: int, environment: dict[str, str] | None = None) -> None:
+    def run(self, command: list[str], environment: dict[str, str] | None = None, *, idle: bool = False) -> None:
+        """With `idle` it gives way to all else. Niceness would not do: Ray's workers already have 15 of its 19."""
         with tempfile.TemporaryFile() as log:
             process = psutil.Popen(
-                ["nice", "-n", str(niceness), *command],
+                command,
                 env=os.environ | (environment or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
+            if idle and sys.platform == "linux":
+                with suppress(OSError):
+                    os.sched_setscheduler(process.pid, os.SCHED_IDLE, os.sched_param(0))
             while process.poll() is None and not self._stopped.wait(_POLL_SECONDS):
                 pass
             if process.poll() is None:

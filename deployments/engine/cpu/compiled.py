@@ -20,7 +20,6 @@ from deployments.engine.step import Step
 
 Layout = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
 _PACKAGE = Path(deployments.__file__).parent
-_NICENESS = 15  # it takes minutes, so requests come first
 _TRACED = ("attention.py", "linear.py", "operators.cpp", "tracing.py")  # besides the runner's own modules
 
 
@@ -65,7 +64,7 @@ def build_step(builder: Builder, blueprint: Blueprint, kernels: Path) -> Path:
             "CUDA_VISIBLE_DEVICES": "",
         }
         command = [sys.executable, "-m", "deployments.engine.cpu.tracing", str(plan), str(kernels), str(target)]
-        builder.run(command, _NICENESS, environment)
+        builder.run(command, environment, idle=True)
 
     return builder.cached("step.pt2", blueprint.recipe(), build)
 

@@ -10,14 +10,13 @@ from deployments.engine.cpu.builds import Builder, compiler
 
 _HERE = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-_NICENESS = 5
 _FLAGS = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
 
 def build_kernels(builder: Builder) -> Path:
     def build(target: Path) -> None:
         paths = [f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-        builder.run([compiler(), *_FLAGS, str(_HERE / "operators.cpp"), *paths, "-o", str(target)], _NICENESS)
+        builder.run([compiler(), *_FLAGS, str(_HERE / "operators.cpp"), *paths, "-o", str(target)])
 
     sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp"), Path(__file__)])
     return builder.cached("kernels.so", b"".join(source.read_bytes() for source in sources), build)
