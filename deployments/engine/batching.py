@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from deployments.config import MEGABYTE, ModelSettings
 from deployments.engine import checks
-from deployments.engine.memory import pool_tokens
+from deployments.engine.memory import pool_tokens, remembered_tokens
 from deployments.engine.pages import Pages
 from deployments.engine.pool import Pool
 from deployments.engine.runner import Runner, Unbatchable
@@ -58,8 +58,11 @@ def start_batching(runner: Runner, settings: ModelSettings, context: int, gpu_sh
     if pages < sides:
         raise LoadFailed("no memory is left for keys and values: raise `cache_mb` or `gpus`, or lower `max_batch`")
     runner.pool = Pool.allocate(shapes, reserved + pages, page_size)
+    keep = None
+    if on_cpu and settings.cache_mb is None:  # or old prefixes would in time claim the whole pool's memory
+        keep = remembered_tokens(shapes, runner.model.get_memory_footprint()) // page_size
     scheduler = Scheduler(
-        Pages(range(reserved, reserved + pages), page_size),
+        Pages(range(reserved, reserved + pages), page_size, keep),
         max_batch=settings.max_batch,
         step_tokens=settings.step_tokens or (256 if on_cpu else 4096),
         snapshots=snapshots,

@@ -10,6 +10,7 @@ from deployments.config import MEGABYTE
 from deployments.engine.pool import LayerShape
 
 _CPU_POOL_BYTES = 4096 * MEGABYTE
+_LEAST_REMEMBERED_BYTES = 256 * MEGABYTE
 _CPU_SHARE = 0.25  # of the machine's memory, at most
 # Of a replica's share of a card, this much may hold weights and pages. The rest is for activations and graphs.
 _GPU_SHARE = 0.8
@@ -34,6 +35,11 @@ def pool_tokens(shapes: dict[int, LayerShape], cache_mb: float | None, gpu_share
         return int(cache_mb * MEGABYTE / token_bytes.total())
     reserve //= len(token_bytes)
     return min(max(_spare(device, gpu_share, reserve), 0) // size for device, size in token_bytes.items())
+
+
+def remembered_tokens(shapes: dict[int, LayerShape], model_bytes: int) -> int:
+    """The prefixes that no request holds may take as much of the machine's memory as the model does."""
+    return max(model_bytes, _LEAST_REMEMBERED_BYTES) // sum(shape.token_bytes for shape in shapes.values())
 
 
 def _spare(device: torch.device, gpu_share: float, reserve: int) -> int:

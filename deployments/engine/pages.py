@@ -4,9 +4,10 @@ from collections import Counter, OrderedDict
 
 
 class Pages:
-    """Every page is in exactly one place: held by sequences, evictable, or free."""
+    """Every page is in exactly one place: held by sequences, evictable, or free. At most `keep` are evictable."""
 
-    def __init__(self, numbers: range, size: int) -> None:
+    def __init__(self, numbers: range, size: int, keep: int | None = None) -> None:
+        self._keep = len(numbers) if keep is None else keep
         self.size = size
         self.total = len(numbers)
         self.holders: Counter[int] = Counter()
@@ -57,6 +58,8 @@ class Pages:
                 self._evictable[page] = None
             else:
                 self._free.append(page)
+        while len(self._evictable) > self._keep:
+            self._free.append(self._evict())
 
     def _evict(self) -> int:
         page, _ = self._evictable.popitem(last=False)

@@ -16,8 +16,8 @@ SIZE = 4
 class Simulation:
     """A slot holds all the tokens up to its own, so reading a page of another history shows at once."""
 
-    def __init__(self, pages=12, max_batch=4, step_tokens=8, snapshots=None):
-        self.pages = Pages(range(pages), SIZE)
+    def __init__(self, pages=12, max_batch=4, step_tokens=8, snapshots=None, keep=None):
+        self.pages = Pages(range(pages), SIZE, keep)
         self.scheduler = Scheduler(self.pages, max_batch=max_batch, step_tokens=step_tokens, snapshots=snapshots)
         self.stateful = snapshots is not None
         self.slots, self.wanted = {}, {}
@@ -99,9 +99,10 @@ arrivals = st.fixed_dictionaries(
     st.integers(1, 6),
     st.integers(1, 20),
     st.sampled_from([None, 1, 8]),
+    st.sampled_from([None, 3]),
 )
-def test_no_page_leaks_or_is_held_twice_and_every_request_ends(events, pages, max_batch, step_tokens, snapshots):
-    simulation = Simulation(pages, max_batch, step_tokens, snapshots)
+def test_no_page_leaks_or_is_held_twice_and_every_request_ends(events, pages, batch, tokens, snapshots, keep):
+    simulation = Simulation(pages, batch, tokens, snapshots, keep)
     for event in events:
         if event == "step":
             for _ in range(3):
@@ -130,6 +131,14 @@ def test_the_prefix_unused_for_longest_is_evicted_first():
     kept, evicted = simulation.add([4] * 9), simulation.add([2] * 9)
     simulation.run()
     assert (kept.cached_tokens, evicted.cached_tokens) == (8, 0)
+
+
+def test_old_prefixes_do_not_spread_over_the_whole_pool():
+    simulation = Simulation(pages=100, keep=4)
+    for first in range(30):
+        simulation.add([first] * 9)
+        simulation.run()
+    assert max(page for page, _ in simulation.slots) < 4 + 3
 
 
 def test_another_image_under_the_same_placeholders_is_another_prefix():
