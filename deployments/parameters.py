@@ -22,6 +22,7 @@ LARGEST = 2**31 - 1  # fits any integer tensor
 Count = Annotated[int, Field(ge=0, le=LARGEST), NUMERIC]
 Positive = Annotated[int, Field(ge=1, le=LARGEST), NUMERIC]
 TokenId = Count
+TokenIds = Annotated[tuple[TokenId, ...], Field(min_length=1)]
 Probability = Annotated[float, Field(ge=0, le=1), NUMERIC]
 Cutoff = Annotated[float, Field(ge=0, lt=1), NUMERIC]
 Factor = Annotated[float, Field(ge=0.001, le=1000), NUMERIC]  # beyond these, logits can overflow
@@ -62,12 +63,12 @@ class Parameters(BaseModel):
     no_repeat_ngram_size: NgramSize | None = None
     encoder_no_repeat_ngram_size: NgramSize | None = None
     encoder_repetition_penalty: Factor | None = None
-    bad_words_ids: tuple[Annotated[tuple[TokenId, ...], Field(min_length=1)], ...] | None = None
+    bad_words_ids: tuple[TokenIds, ...] | None = None
     suppress_tokens: tuple[TokenId, ...] | None = None
     begin_suppress_tokens: tuple[TokenId, ...] | None = None
-    eos_token_id: TokenId | tuple[TokenId, ...] | None = None
+    eos_token_id: TokenId | TokenIds | None = None
     forced_bos_token_id: TokenId | None = None
-    forced_eos_token_id: TokenId | tuple[TokenId, ...] | None = None
+    forced_eos_token_id: TokenId | TokenIds | None = None
     num_beams: Positive | None = None
     length_penalty: Annotated[float, Field(ge=-8, le=8), NUMERIC] | None = None
     early_stopping: bool | Literal["never"] | None = None

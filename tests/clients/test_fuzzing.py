@@ -27,7 +27,7 @@ VALID = {
     "/models/qwen/v1/chat/completions": {"messages": HISTORY, "tools": [*TOOLS, FORCED], "tool_choice": "required"},
     "/models/qwen/v1/responses": {"input": HISTORY, "text": {"format": {"type": "json", "schema": SCHEMAS[6]}}},
 }
-EDGES = [0, 1, 2, -2, 8, -8, 128, 1000, 2**31 - 1, 1e-300, 1e-3, 0.999999, 1e300, True, [1], [[1]], {"1": -100}]
+EDGES = [0, 1, 2, -2, 8, -8, 128, 1000, 2**31 - 1, 1e-300, 1e-3, 0.999999, 1e300, True, [], [2], [[2]], {"1": -100}]
 
 
 @pytest.fixture(scope="module")
