@@ -9,6 +9,7 @@ import ray
 
 from deployments.config import Settings
 from deployments.errors import ModelyardError
+from deployments.machine import limit_spinning
 from deployments.protocol import MediaSource
 from deployments.serving.logs import log_through_serve
 from deployments.serving.metrics import PoolMetrics
@@ -24,6 +25,7 @@ class Prepared:
 
 class Images:
     def __init__(self, settings: Settings) -> None:
+        limit_spinning()
         from deployments.media.pipeline import MediaPipeline  # brings torch, which importers of this module do without
 
         log_through_serve()

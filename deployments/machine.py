@@ -31,6 +31,15 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return min((limit for limit in limits if limit), default=1)
 
 
+def limit_spinning() -> None:
+    """Call it before torch is imported.
+
+    OpenMP's threads spin while they wait for each other. When another replica is busy on the same cores, they spin
+    away the time that their partners need, and a step takes many times as long.
+    """
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+
+
 def _quota(cgroup: Path) -> int | None:
     """A container's CPU limit, under cgroup version 2 or 1."""
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):

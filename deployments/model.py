@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 from deployments.config import ModelSettings, Settings
 from deployments.errors import LoadFailed, ModelyardError, Unavailable
 from deployments.images import Prepared
-from deployments.machine import usable_cores
+from deployments.machine import limit_spinning, usable_cores
 from deployments.protocol import Event, HandlerCall, ModelInfo, Request, Span
 from deployments.serving.logs import log_through_serve
 from deployments.serving.metrics import EngineMetrics
@@ -138,6 +138,7 @@ class HandlerModel:
 
 async def _start(name: str, load: Callable[[], Loaded]) -> Loaded:
     log_through_serve()
+    limit_spinning()
     logger.info("%s: starting", name)
     try:
         return await asyncio.to_thread(load)

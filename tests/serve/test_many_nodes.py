@@ -5,16 +5,18 @@ The tests run in this order, and the cluster has one GPU node from the test that
 
 import io
 import re
+import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 from PIL import Image
@@ -285,8 +287,9 @@ def test_two_models_share_the_gpu_that_is_left(server, cluster):
     assert node in cluster.gpu_nodes
 
 
-def test_the_image_pool_grows_without_the_model(server, cluster, photos):
+def test_the_image_pool_grows_without_the_model_and_survives_a_lost_replica(server, cluster, photos):
     complete(server, "eyes")
+    [first] = cluster.replicas("images")
     urls = [f"http://127.0.0.1:{photos.server_port}/{number}.png" for number in range(12)]
     with ThreadPoolExecutor(len(urls)) as pool:
         try:
@@ -294,6 +297,8 @@ def test_the_image_pool_grows_without_the_model(server, cluster, photos):
             server.wait_for(lambda: len(cluster.replicas("images")) == 2, 300)
             assert cluster.nodes_of("images").isdisjoint(cluster.gpu_nodes)
             assert server.log.count("Adding 1 replica to Deployment(name='eyes'") == 1
+            first.kill()
+            server.wait_for(lambda: "eyes: a replica was lost" in server.log, 120)
         finally:
             photos.open.set()
         assert len(set(replies)) == 1  # the pixels crossed from the head to the model's node
@@ -322,3 +327,16 @@ def test_a_stream_whose_replica_dies_ends_with_an_error_event(server, cluster):
         first, *_, last = stream.reading.result(timeout=120)
     assert "choices" in first
     assert last["error"]["message"] == "a replica of model 'half' was lost during the reply"
+
+
+def test_ctrl_c_ends_the_cluster(cluster):
+    script, *started_by_it = process_tree(cluster.pid)
+    script.send_signal(signal.SIGINT)
+
+    def left():
+        alive = psutil.wait_procs(started_by_it, timeout=0)[1]
+        with suppress(psutil.NoSuchProcess):
+            return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+        return alive
+
+    wait_until(lambda: not left(), explain=lambda: str(left()))
