@@ -35,13 +35,17 @@ def read_settings(path: Path) -> list[Settings]:
 
 def _read(path: Path) -> Any:
     try:
-        return yaml.load(path.read_text(encoding="utf-8"), _Loader)
+        text = path.read_text(encoding="utf-8")
+        return yaml.load(text, _Loader)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not in UTF-8, the only encoding that Serve reads; save it as that") from None
     except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).split()).replace('in "<unicode string>",', "at")
+        if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:  # comes with text from a web page, and cannot be seen
+            cause += f" (line {len(text[: position + 1].splitlines())} has a no-break space, which is no space to YAML)"
+        raise ConfigError(f"{path} is not valid YAML: {cause}") from None
 
 
 class _Loader(yaml.SafeLoader):

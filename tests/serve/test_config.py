@@ -117,7 +117,12 @@ def test_a_file_with_a_byte_order_mark_and_crlf(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a: [", "is not valid YAML"), ("", "has no application"), ("applications: [1]", "has no application")],
+    [
+        ("a: [", "is not valid YAML"),
+        ("a: 1\nb:\xa02\nc: 3", "line 2 has a no-break space"),
+        ("", "has no application"),
+        ("applications: [1]", "has no application"),
+    ],
 )
 def test_a_file_that_is_no_config(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
