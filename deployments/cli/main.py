@@ -15,8 +15,7 @@ from deployments.errors import ModelyardError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("deployments").setLevel(logging.INFO)
+    _show_progress()
     try:
         # Imported only now, so that no command waits for the libraries of another.
         import_module(f"deployments.cli.{options.pop('command')}").run(**options)
@@ -27,6 +26,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _show_progress() -> None:
+    logger = logging.getLogger("deployments")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(logging.StreamHandler())
+    # It warns of each format of weights that is looked for and is not there.
+    logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
 
 
 class _Parser(argparse.ArgumentParser):

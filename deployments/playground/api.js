@@ -5,6 +5,7 @@ export const apiKey = () => byId("key").value.trim();
 
 async function call(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
+  if (/[^ -~]/.test(apiKey())) throw new Error("An API key holds only ASCII characters here.");
   if (apiKey()) headers.Authorization = `Bearer ${apiKey()}`;
   let response;
   try {
