@@ -22,6 +22,8 @@ from deployments.config import Settings
 
 Route = tuple[str, str, Callable[..., Any]]
 QUESTION = "What is the capital of France?"
+OPENING = "one, two, three,"  # outside its template, a chat model may answer a question with nothing
+GREEDY = {"temperature": 0}
 
 
 class GenerateBody(GenerateOptions):
@@ -54,11 +56,11 @@ class Body:
     streams: bool = True
 
 
-GENERATE = Body(GenerateBody, {"inputs": QUESTION, "parameters": {"max_new_tokens": 20}})
+GENERATE = Body(GenerateBody, {"inputs": OPENING, "parameters": {"max_new_tokens": 8}})
 BODIES: dict[Callable[..., Any], Body] = {
-    chat_completions: Body(ChatBody, {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 20}),
-    completions: Body(CompletionBody, {"prompt": "The capital of France is", "max_tokens": 8}),
-    responses: Body(ResponseBody, {"input": QUESTION, "max_output_tokens": 20}),
+    chat_completions: Body(ChatBody, {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 20} | GREEDY),
+    completions: Body(CompletionBody, {"prompt": OPENING, "max_tokens": 8} | GREEDY),
+    responses: Body(ResponseBody, {"input": QUESTION, "max_output_tokens": 20} | GREEDY),
     huggingface.predict: GENERATE,
     huggingface.generate: GENERATE,
     huggingface.generate_stream: GENERATE,

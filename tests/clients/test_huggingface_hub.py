@@ -52,9 +52,10 @@ def test_summarization(hub):
     assert len(hub("t5").summarization(text, generate_parameters={"max_new_tokens": 1}).summary_text.split()) == 1
 
 
-def test_endpoint_info(hub):
-    assert hub("chat").health_check()
-    info = hub("chat").get_endpoint_info()
+def test_endpoint_info(url):
+    client = InferenceClient(f"{url}/models/chat", provider="hf-inference", api_key=KEY)  # or it refuses to ask
+    assert client.health_check()
+    info = client.get_endpoint_info()
     assert (info["engine"], info["max_total_tokens"]) == ("batched", 8192)
 
 

@@ -96,4 +96,4 @@ def test_every_example_in_the_docs_works(url):
             reply = client.request(method, filled, json=example)
             assert reply.status_code == 200 and '"error_type"' not in reply.text, (path, reply.text)
             if example and not path.endswith("/tokenize"):
-                assert "Paris" in reply.text, (path, reply.text)
+                assert ("Paris" if "France" in str(example) else "four") in reply.text, (path, reply.text)
