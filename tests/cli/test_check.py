@@ -55,7 +55,7 @@ def test_a_mistake_is_one_line(modelyard, config, model, line):
 @pytest.mark.parametrize("command", ["check", "fetch"])
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(None, "cannot read"), (b"a: [", "not valid YAML"), (b"\xff\x00\xfe", "not valid YAML"), (b"", "no application")],
+    [(None, "cannot read"), (b"a: [", "not valid YAML"), (b"\xff\x00\xfe", "not in UTF-8"), (b"", "no application")],
 )
 def test_a_file_that_is_no_config(modelyard, command, content, cause):
     if content is not None:
