@@ -18,7 +18,7 @@ lint: .venv/.dev
 test: .venv/.dev
 	$(BIN)/pytest -m "not slow and not gpu"
 
-# Needs chromium on PATH.
+# Needs chromium and curl on PATH.
 test-slow: .venv/.slow
 	$(BIN)/pytest -m slow
 

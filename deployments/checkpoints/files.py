@@ -3,12 +3,11 @@
 import json
 import logging
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, snapshot_download
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from deployments.checkpoints.failures import explaining, label
 from deployments.config import MEGABYTE, ModelSettings
@@ -73,7 +72,7 @@ def _is_folder(source: str) -> bool:
     return Path(source).expanduser().is_dir()
 
 
-def _snapshot(source: str, revision: str | None, patterns: Sequence[str] | None) -> Path:
+def _snapshot(source: str, revision: str | None, patterns: list[str] | None) -> Path:
     if _is_folder(source):
         return Path(source).expanduser().resolve()
     name = label(source)
@@ -85,7 +84,7 @@ def _snapshot(source: str, revision: str | None, patterns: Sequence[str] | None)
                 snapshot_download(
                     source,
                     revision=revision,
-                    allow_patterns=patterns and list(patterns),
+                    allow_patterns=patterns,
                     ignore_patterns=patterns and ["*/*"],
                     tqdm_class=_progress(name),
                 )
@@ -116,7 +115,8 @@ def _progress(name: str) -> type[tqdm]:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.counts_bytes = kwargs.get("unit") == "B" and "Reconstruct" in kwargs.get("desc", "")
             self.logged = time.monotonic()
-            super().__init__(*args, **kwargs | {"disable": True})
+            kwargs["disable"] = True
+            super().__init__(*args, **kwargs)
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0

@@ -28,7 +28,7 @@ def cast(runner: Runner, page_size: int) -> list[Sequence]:
     rng, share = random.Random(0), reserved_pages(page_size) // 4
     # Low ids are ordinary text in most vocabularies; the placeholders of media sit at the far end.
     ordinary = range(5, min(runner.config.vocab_size // 2, 2000))
-    sequences = []
+    sequences: list[Sequence] = []
     for first in (0, 2 * share):
         sequence = runner.sequence(rng.choices(ordinary, k=_LENGTH - len(sequences)))
         sequence.tokens += rng.choices(ordinary, k=_LENGTH - len(sequence.tokens))

@@ -116,7 +116,7 @@ def _indexed(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
             raise LoadFailed(f"missing files {name_some(gone)}, which hold the weights {name_some(held)}")
         yield folder, [folder / name for name in names]
     elif shards := sorted(folder.glob("*.safetensors")):
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for shard in shards:
             with safe_open(shard, "pt") as tensors:
                 weight_map |= dict.fromkeys(tensors.keys(), shard.name)

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
 def test_the_largest_image_and_the_first_refused_one_under_a_cap(pytestconfig):
     command = [sys.executable, "-m", "tests.media.capped", "HuggingFaceTB/SmolVLM-256M-Instruct"]

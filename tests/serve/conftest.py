@@ -3,7 +3,7 @@ import pytest
 from tests.support.server import ROOT, running_server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shipped():
     """serve_config.yaml under the real `serve run`, with every model ready."""
     with running_server(ROOT / "serve_config.yaml") as server:

@@ -26,7 +26,9 @@ def written(name, calls):
             "json": f'<tool_call>\n{{"name": "{function}", "arguments": {dumped}}}\n</tool_call>',
             "xml": f"<tool_call>\n<function={function}>\n{parameters}</function>\n</tool_call>",
             "llama3": f'{{"name": "{function}", "parameters": {dumped}}}',
-            "deepseek": f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{function}\n```json\n{dumped}\n```<｜tool▁call▁end｜>",
+            "deepseek": (
+                f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{function}\n```json\n{dumped}\n```<｜tool▁call▁end｜>"
+            ),
         }
         texts.append(spellings[form])
     text = ("; " if form == "llama3" else "\n").join(texts)

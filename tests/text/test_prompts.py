@@ -138,7 +138,8 @@ def test_late_system_messages_join_the_first_if_the_template_has_no_place_for_th
 
 
 def test_words_and_calls_get_a_turn_each_if_the_template_takes_only_one():
-    body = "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}{% else %}{{ m.content }}{% endif %}|"
+    call = "{{ m.tool_calls[0].function.arguments | tojson }}"
+    body = "{% if 'tool_calls' in m %}" + call + "{% else %}{{ m.content }}{% endif %}|"
     messages = [USER | {"tool_calls": []}, {"role": "assistant", "content": "Wait", "tool_calls": [CALL, CALL]}]
     assert rendered(EACH % body, chat(*messages)) == 'Hello|Wait|{"a": 1}|{"a": 1}|'
 

@@ -30,7 +30,7 @@ class Blueprint:
     runner: type[Runner]
     model: Any
     config: Any
-    packed: dict[str, tuple[int, int]]  # each PackedLinear's out and in features
+    packed: dict[str, tuple[int, ...]]  # each PackedLinear's out and in features
     step: Layout
     weights: Layout
     keys: Layout
@@ -41,9 +41,12 @@ class Blueprint:
         model = runner.model
         step = runner.step([Chunk(checks.cast(runner, runner.pool.page_size)[0], 0, 1)])
         packed = {name: tuple(m.weight.shape) for name, m in model.named_modules() if isinstance(m, PackedLinear)}
-        pools = ({layer: each[:1] for layer, each in pool.items()} for pool in (runner.pool.keys, runner.pool.values))
-        layouts = map(_layout, (step.tensors, _weights(model), *pools))
-        return cls(type(runner), type(model), model.config, packed, *layouts)  # type: ignore[arg-type]
+        keys, values = (  # of one page, since the size of the pool does not matter
+            _layout({layer: pages[:1] for layer, pages in pool.items()})
+            for pool in (runner.pool.keys, runner.pool.values)
+        )
+        weights = _layout(_weights(model))
+        return cls(type(runner), type(model), model.config, packed, _layout(step.tensors), weights, keys, values)
 
     def recipe(self) -> bytes:
         config = {key: value for key, value in self.config.to_dict().items() if key != "_name_or_path"}
