@@ -13,6 +13,7 @@ from deployments.errors import LoadFailed, ModelyardError, Unavailable
 from deployments.images import Prepared
 from deployments.machine import limit_spinning, usable_cores
 from deployments.protocol import Event, HandlerCall, ModelInfo, Request, Span
+from deployments.serving.garbage import collect_regularly
 from deployments.serving.logs import log_through_serve
 from deployments.serving.metrics import EngineMetrics
 from deployments.serving.status import post_info, withdraw_info
@@ -46,6 +47,7 @@ class Model:
         self._info = self._worker.info()
         post_info(self._info)
         self._reporting = asyncio.create_task(self._report(EngineMetrics(name)))
+        self._collecting = asyncio.create_task(collect_regularly())
 
     async def stream(
         self, request: Request, prepared: Prepared | None
@@ -100,6 +102,7 @@ class Model:
     async def __del__(self) -> None:
         if hasattr(self, "_reporting"):  # Serve also calls this after a failed start
             self._reporting.cancel()
+            self._collecting.cancel()
             withdraw_info()
             await asyncio.to_thread(self._worker.close)
 

@@ -1,5 +1,6 @@
 """Linear layers that keep their weights in a form of their own, and int8 as one such form."""
 
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -35,7 +36,7 @@ class _Weight(torch.Tensor):
 
     def __new__(cls, layer: StoredLinear, like: torch.Tensor) -> "_Weight":
         weight = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        weight.layer = layer
+        weight.layer = weakref.proxy(layer)
         return weight
 
     def unpack(self) -> torch.Tensor:

@@ -116,6 +116,7 @@ class Engine:
     def _drop_ended(self) -> None:
         for job in [job for job in self.jobs if job.ended]:
             self.jobs.remove(job)
+            job.media = []  # a job lies in a cycle with its sampler, and its pixels should not wait for the collector
             if self.batching:
                 self.batching.scheduler.remove(job)
         for jobs, task in [each for each in self._unbatched if self.jobs.isdisjoint(each[0])]:

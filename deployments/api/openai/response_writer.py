@@ -26,6 +26,7 @@ class ResponseWriter:
 
     def write(self, choice: Choice) -> bytes:
         text = reasoning = ""
+        released: list[Json] = []  # log-probabilities of the tokens behind `text`
         for event in choice.events:
             reasoning += event.reasoning
             text += event.text
@@ -33,12 +34,15 @@ class ResponseWriter:
                 self.scored = []
             elif self.logprobs and event.token:
                 self.scored += token_logprobs([event.token])
+            if event.text:
+                released += self.scored
+                self.scored = []
             if event.calls or event is choice.events[-1]:
                 if reasoning:
                     self._append("reasoning_text", reasoning)
                 if text:
-                    self._append("output_text", text)
-                text = reasoning = ""
+                    self._append("output_text", text, logprobs=released)
+                text, reasoning, released = "", "", []
             for call in event.calls:
                 self._call(call)
         if choice.finish:
@@ -46,12 +50,10 @@ class ResponseWriter:
         events, self.events = self.events, []
         return b"".join(events)
 
-    def _append(self, kind: str, delta: str) -> None:
+    def _append(self, kind: str, delta: str, **extra: list[Json]) -> None:
         part = self.part if self.part and self.part["type"] == kind else self._open_text(kind)
         part["text"] += delta
-        extra = {}
         if kind == "output_text":
-            extra["logprobs"], self.scored = self.scored, []
             part["logprobs"] += extra["logprobs"]
         self._emit(f"{kind}.delta", **self._place(), content_index=0, delta=delta, **extra)
 

@@ -1,7 +1,6 @@
 """Brings in the kernels and then the compiled step, while the replica serves."""
 
 import ctypes
-import gc
 import time
 from collections import deque
 from contextlib import suppress
@@ -25,7 +24,6 @@ def tune_for_cpu(tuner: Tuner) -> bool:
     names = deque(tuner.between_steps(lambda: linear_names(runner.model, runner.unpacked_modules())))
     while names:
         tuner.between_steps(lambda: _pack_some(runner, names))
-    gc.collect()
     with suppress(OSError, AttributeError):  # glibc would keep what the old weights took
         ctypes.CDLL("libc.so.6").malloc_trim(0)
     if runner.latent or not tuner.adopt("the attention kernel", attention=NativeAttention) or not runner.traceable:
