@@ -85,7 +85,7 @@ def test_an_early_request_waits_for_a_handler_and_its_requirements(server, clien
         assert not early.done()
         (folder / "good/go").touch()
         assert early.result().json() == {"text": "hello you", "threads": "3"}
-    assert server.info("own.code", headers=KEY)["engine"] == "handler"
+    assert server.wait_for(lambda: server.info("own.code", headers=KEY).get("engine")) == "handler"
 
 
 @pytest.fixture

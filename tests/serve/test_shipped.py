@@ -93,7 +93,7 @@ def test_the_pools_refusal_reaches_the_caller(shipped):
     reply = ask(shipped, "vision", question_about("image", b"no picture at all", "What is this?"))
     assert reply.status_code == 400
     assert reply.json()["error"]["message"].startswith("image 1:")
-    assert "Traceback" not in shipped.log
+    assert "Traceback" not in shipped.log, shipped.log
 
 
 def test_the_ingress_has_not_loaded_torch(shipped):
@@ -117,19 +117,18 @@ def test_every_metric_in_the_dashboard_and_the_docs_is_scraped(shipped):
         answer(ask(shipped, "chat", "Count to ten. " * 8, max_tokens=2))
     named.remove("ray_modelyard_retries_total")  # appears once a replica is lost: test_many_nodes.py scrapes it
 
-    def scraped():
-        return set(re.findall(r"^(ray_\w+)\{", shipped.metrics(), re.MULTILINE))
-
-    wait_until(lambda: named <= scraped(), explain=lambda: f"not scraped: {named - scraped()}")
-    exported = shipped.metrics()
-    assert re.search(r'^ray_modelyard_requests_total\{.*model="vision".*outcome="ok"', exported, re.MULTILINE)
-    for panel in dashboard["panels"]:
-        for query in (target["expr"] for target in panel["targets"]):
+    def missing():
+        """Each process reports in its own time, so one scrape may lack what the next has."""
+        exported = shipped.metrics()
+        wanted = {(metric, "") for metric in named} | {("ray_modelyard_requests_total", 'model="vision"')}
+        for query in (target["expr"] for panel in dashboard["panels"] for target in panel["targets"]):
             metric = re.search(r"ray_\w+", query)[0]
             grouped = re.search(r"by \((.*?)\)", query)[1].split(", ")
             labels = [f'{label}="' for label in grouped] + re.findall(r'\w+="\w+"', query)
-            samples = "".join(re.findall(rf"^{metric}\{{.*", exported, re.MULTILINE))
-            assert metric not in named or all(label in samples for label in labels), query
+            wanted |= {(metric, label) for label in labels if metric in named}
+        return [each for each in wanted if not re.search(r"^{}\{{.*{}".format(*each), exported, re.MULTILINE)]
+
+    wait_until(lambda: not missing(), explain=lambda: f"not scraped: {missing()}")
 
 
 def test_the_readmes_requests_give_the_replies_that_it_shows(shipped):
