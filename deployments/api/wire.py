@@ -11,14 +11,15 @@ from starlette.types import Receive, Scope, Send
 Json = dict[str, Any]
 
 
-def encode(value: Any) -> bytes:
-    # ASCII only, because clients split a stream with `splitlines`, which also breaks at U+2028 and U+0085.
-    return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
+def encode(value: Any, ascii_only: bool = False) -> bytes:
+    text = json.dumps(value, separators=(",", ":"), allow_nan=False, ensure_ascii=ascii_only)
+    return text.encode(errors="backslashreplace")  # half a surrogate pair, which UTF-8 lacks, becomes JSON's escape
 
 
 def event(value: Json, name: str | None = None) -> bytes:
     heading = f"event: {name}\n".encode() if name else b""
-    return heading + b"data: " + encode(value) + b"\n\n"
+    # ASCII only, because clients split a stream with `splitlines`, which also breaks at U+2028 and U+0085.
+    return heading + b"data: " + encode(value, ascii_only=True) + b"\n\n"
 
 
 class JsonReply(JSONResponse):

@@ -134,7 +134,7 @@ def test_every_metric_in_the_dashboard_and_the_docs_is_scraped(shipped):
 def test_the_readmes_requests_give_the_replies_that_it_shows(shipped):
     readme = (ROOT / "README.md").read_text().replace("http://127.0.0.1:8000", shipped.url)
     command, shown = re.search(r"```sh\n(curl .*?)\n```\s+```json\n(.*?)\n```", readme, re.DOTALL).groups()
-    assert subprocess.check_output(f"{command} --silent", shell=True, text=True, timeout=300) == shown
+    assert subprocess.check_output(f"{command} --silent", shell=True, timeout=300).decode() == shown
     script = re.search(r"```python\n(.*?)\n```", readme, re.DOTALL)[1]
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300)
     assert printed.strip() == script.rpartition("# ")[2]
