@@ -32,7 +32,7 @@ class StoredLinear(torch.nn.Module):
 
 
 class _Weight(torch.Tensor):
-    layer: StoredLinear
+    layer: Any  # a weak reference to its StoredLinear
 
     def __new__(cls, layer: StoredLinear, like: torch.Tensor) -> "_Weight":
         weight = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)

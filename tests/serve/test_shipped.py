@@ -90,10 +90,12 @@ def test_vision_sees_a_video(shipped):
 
 
 def test_the_pools_refusal_reaches_the_caller(shipped):
+    before = len(shipped.log)
     reply = ask(shipped, "vision", question_about("image", b"no picture at all", "What is this?"))
     assert reply.status_code == 400
     assert reply.json()["error"]["message"].startswith("image 1:")
-    assert "Traceback" not in shipped.log, shipped.log
+    shipped.wait_for(lambda: "vision: invalid" in shipped.log)
+    assert "Traceback" not in shipped.log[before:], shipped.log
 
 
 def test_the_ingress_has_not_loaded_torch(shipped):
