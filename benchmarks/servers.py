@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from benchmarks.to_gguf import write_gguf
 from deployments.machine import usable_cores
-from tests.support.server import ROOT, free_ports, running_server, started, wait_until
+from tests.support.server import ROOT, free_ports, is_healthy, running_server, started, wait_until
 
 _COMPILE_SECONDS = 1800
 
@@ -68,13 +66,6 @@ def _listening(command: list[str]) -> Iterator[Served]:
     """The command's last argument is to be the port."""
     (port,), begun = free_ports(1), time.monotonic()
     url = f"http://127.0.0.1:{port}"
-
-    def healthy() -> bool:
-        try:
-            return httpx.get(f"{url}/health").status_code == 200
-        except httpx.TransportError:
-            return False
-
     with tempfile.NamedTemporaryFile() as log, started([*command, str(port)], os.environ, Path(log.name)) as process:
-        wait_until(healthy, explain=Path(log.name).read_text)
+        wait_until(lambda: is_healthy(url), explain=Path(log.name).read_text)
         yield Served(url, process.pid, time.monotonic() - begun)

@@ -76,7 +76,7 @@ class Worker:
         logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, device)
 
     async def generate(self, request: Request, media: Sequence[Media] = ()) -> AsyncGenerator[list[Event], None]:
-        if self._requests >= self._settings.max_batch + self._settings.max_queue:
+        if self._requests >= self._settings.capacity:
             raise Overloaded(f"'{self._name}' has {self._settings.max_queue} requests waiting already (max_queue)")
         outbox = Outbox(request, self._stream_interval)
         jobs: list[Job] = []

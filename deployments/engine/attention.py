@@ -103,6 +103,10 @@ class Attention:
             groups.append(Group(rows, self._tensor(np.stack(slots, axis=1)), self._tensor(np.stack(distances))))
         return groups
 
+    def _histories(self, source: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        side = "source_" if source else ""
+        return self.step.tensors[f"{side}lengths"], self.step.tensors[f"{side}tables"]
+
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.step.tensors["lengths"].device)
 

@@ -75,7 +75,7 @@ def running_server(config, env=None, *, compile=False, wait=True, python=sys.exe
             server = Server(
                 f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}", process.pid, scratch / "serve.log"
             )
-            server.wait_for(lambda: _healthy(server.url))
+            server.wait_for(lambda: is_healthy(server.url))
             if wait:
                 server.wait_for(lambda: re.search(r"modelyard is serving at \S+ \((?![^)]*loading)", server.log))
             yield server
@@ -187,7 +187,7 @@ def _adapt(config, port, compile):
     return adapted
 
 
-def _healthy(url):
+def is_healthy(url):
     try:
         return httpx.get(f"{url}/health", timeout=30).status_code == 200
     except httpx.TransportError:

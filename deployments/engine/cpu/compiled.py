@@ -20,7 +20,8 @@ from deployments.engine.step import Step
 
 Layout = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
 _PACKAGE = Path(deployments.__file__).parent
-_TRACED = ("attention.py", "linear.py", "operators.cpp", "tracing.py")  # besides the runner's own modules
+# What shapes the compiled step, besides the runner's own modules.
+_TRACED = ("../attention.py", "attention.py", "linear.py", "operators.cpp", "tracing.py")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Blueprint:
         config = {key: value for key, value in self.config.to_dict().items() if key != "_name_or_path"}
         described = json.dumps([transformers.__version__, vars(self) | {"config": config}], default=str, sort_keys=True)
         traced = [sys.modules[each.__module__].__file__ for each in self.runner.__mro__ if each is not object]
-        traced += [str(Path(__file__).with_name(name)) for name in _TRACED]
+        traced += [str(Path(__file__).parent / name) for name in _TRACED]
         return described.encode() + b"".join(Path(str(source)).read_bytes() for source in traced)
 
 

@@ -37,10 +37,6 @@ class DeviceAttention(Attention):
         slots = torch.stack([tables.gather(1, positions // size).long(), positions % size])
         return [Group(slice(None), slots, (last - keys)[:, None, None])]
 
-    def _histories(self, source: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        side = "source_" if source else ""
-        return self.step.tensors[f"{side}lengths"], self.step.tensors[f"{side}tables"]
-
 
 class FlashAttention(DeviceAttention):
     """Reads the pages in place, for every layer that the kernel has a form for."""
