@@ -9,8 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.client import Run
 from deployments.engine.cpu.builds import Builder
+from deployments.engine.cpu.kernels import build_kernels, load_kernels
 from deployments.engine.cpu.linear import pack
-from deployments.engine.cpu.native import build_kernels, load_kernels
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from benchmarks.client import Reply, Run
 from benchmarks.workloads import Body, Workload
-from deployments.machine import usable_cores
+from deployments.planning.machine import usable_cores
 
 
 class CTranslate:

@@ -16,9 +16,9 @@ from benchmarks.baseline import Baseline
 from benchmarks.client import Reply, Run
 from benchmarks.workloads import WORKLOADS, Body, Workload
 from deployments.config import Limits, ModelSettings
-from deployments.parameters import Parameters
 from deployments.protocol import Request
-from deployments.worker import Worker
+from deployments.protocol.parameters import Parameters
+from deployments.worker.worker import Worker
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from benchmarks import client, engine, servers
 from benchmarks.comparisons import HEADER, LLAMA, SMOLLM, median, over_http, row, thrice
 from benchmarks.report import write_table
 from benchmarks.workloads import WORKLOADS
-from deployments.parameters import Parameters
 from deployments.protocol import Request
-from deployments.worker import Worker
+from deployments.protocol.parameters import Parameters
+from deployments.worker.worker import Worker
 
 _PROSE = Path(__file__).parents[1] / "LICENSE"
 _WINDOW = 512  # tokens

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.to_gguf import write_gguf
-from deployments.machine import usable_cores
+from deployments.planning.machine import usable_cores
 from tests.support.server import ROOT, free_ports, is_healthy, running_server, started, wait_until
 
 _COMPILE_SECONDS = 1800

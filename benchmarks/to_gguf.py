@@ -7,7 +7,7 @@ from typing import Any
 import gguf
 from safetensors import safe_open
 
-from deployments.checkpoints.files import with_weights
+from deployments.loading.files import with_weights
 
 
 def write_gguf(source: str, target: Path) -> None:

@@ -8,13 +8,13 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from deployments.config import ConfigError, Settings, parse_settings
-from deployments.errors import LoadFailed
-from deployments.images import Images
+from deployments.families.generative import HandlerModel, Model
+from deployments.image_pool import Images
 from deployments.ingress import Ingress
-from deployments.machine import Node
-from deployments.model import HandlerModel, Model
-from deployments.plan import Placement, plan
-from deployments.requirements import read_requirements
+from deployments.loading.requirements import read_requirements
+from deployments.planning.machine import Node
+from deployments.planning.plan import Placement, plan
+from deployments.protocol.errors import LoadFailed
 from deployments.serving.logs import log_through_serve
 from deployments.serving.nodes import away_from_gpus, live_nodes
 from deployments.serving.router import PrefixRouter

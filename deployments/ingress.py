@@ -8,12 +8,12 @@ from ray.serve.handle import DeploymentHandle
 
 from deployments.api import create_app
 from deployments.config import Settings
-from deployments.plan import Plan
+from deployments.planning.plan import Plan
 from deployments.serving.backend import ServeBackend
 from deployments.serving.garbage import collect_regularly
 from deployments.serving.logs import log_through_serve
+from deployments.serving.monitor import Monitor
 from deployments.serving.startup import report_startup
-from deployments.serving.status import Monitor
 
 
 class Ingress:

@@ -12,8 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from deployments.api import status
-from deployments.api.errors import NoSuchRoute, WrongMethod
+from deployments.api import info
+from deployments.api.error_replies import NoSuchRoute, WrongMethod
 from deployments.api.gateway import Gateway
 from deployments.api.huggingface import routes as huggingface
 from deployments.api.huggingface.cache import ReplyCache
@@ -31,20 +31,20 @@ MODEL_ROUTES: tuple[Route, ...] = (
     ("POST", "/v1/chat/completions", chat_completions),
     ("POST", "/v1/completions", completions),
     ("POST", "/v1/responses", responses),
-    ("GET", "/v1/models", status.list_models),
-    ("GET", "/v1/models/{id:path}", status.get_model),
+    ("GET", "/v1/models", info.list_models),
+    ("GET", "/v1/models/{id:path}", info.get_model),
     ("POST", "", huggingface.predict),
     ("POST", "/generate", huggingface.generate),
     ("POST", "/generate_stream", huggingface.generate_stream),
     ("POST", "/tokenize", huggingface.tokenize),
-    ("GET", "/info", status.info),
+    ("GET", "/info", info.info),
 )
 ROUTES: tuple[Route, ...] = (
     *((method, path or "/", endpoint) for method, path, endpoint in MODEL_ROUTES),
     ("POST", "/predict", huggingface.predict),
-    ("GET", "/health", status.health),
+    ("GET", "/health", info.health),
     *((method, "/models/{name}" + path, endpoint) for method, path, endpoint in MODEL_ROUTES),
-    ("GET", "/models/{name}/health", status.model_health),
+    ("GET", "/models/{name}/health", info.model_health),
 )
 
 

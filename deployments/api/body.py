@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest, TooLarge
+from deployments.protocol.errors import InvalidRequest, TooLarge
 
 Model = TypeVar("Model", bound=BaseModel)
 

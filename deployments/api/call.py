@@ -12,8 +12,8 @@ import fastapi
 
 from deployments.api import body, limits
 from deployments.config import ModelSettings, Settings
-from deployments.errors import InvalidRequest, ModelNotFound, Unavailable
 from deployments.protocol import Backend, Event, MediaSource, Request
+from deployments.protocol.errors import InvalidRequest, ModelNotFound, Unavailable
 
 PLACEHOLDERS = ("tgi", "dummy")  # what clients send for a model when they were given only a URL
 Batches = AsyncGenerator[list[Event], None]

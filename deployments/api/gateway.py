@@ -12,9 +12,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api import wire
-from deployments.api.errors import failure
+from deployments.api.error_replies import failure
 from deployments.config import Limits
-from deployments.errors import ModelyardError, TimedOut, TooLarge, Unauthorized
+from deployments.protocol.errors import ModelyardError, TimedOut, TooLarge, Unauthorized
 
 logger = logging.getLogger(__name__)
 

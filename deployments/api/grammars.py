@@ -6,8 +6,8 @@ from pydantic import Field
 from pydantic_core import from_json
 
 from deployments.api.options import Shape
-from deployments.errors import InvalidRequest
 from deployments.protocol import Grammar
+from deployments.protocol.errors import InvalidRequest
 
 Schema = dict[str, Any] | str
 

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.protocol import Chat, MediaSource, Request
+from deployments.protocol.errors import InvalidRequest
 
 
 def check(limits: Limits, key: str, count: int | None, what: str, param: str) -> None:

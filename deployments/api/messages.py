@@ -9,8 +9,8 @@ from deployments.api import limits
 from deployments.api.body import validate
 from deployments.api.options import Shape
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.protocol import Chat, MediaSource, Message
+from deployments.protocol.errors import InvalidRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

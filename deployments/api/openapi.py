@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from deployments.api import status
+from deployments.api import info
 from deployments.api.call import PLACEHOLDERS
-from deployments.api.errors import KINDS, speaks_openai
+from deployments.api.error_replies import KINDS, speaks_openai
 from deployments.api.huggingface import routes as huggingface
 from deployments.api.huggingface.request import GenerateOptions
 from deployments.api.messages import ChatMessage
@@ -74,7 +74,7 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
     paths: Json = {}
     for method, path, endpoint in routes:
         operation = _operation(path, endpoint, model)
-        if has_key and endpoint is not status.health:
+        if has_key and endpoint is not info.health:
             operation["security"] = [{"key": []}]
         paths[path.replace(":path", "")] = {method.lower(): operation}
     shapes: list[type[BaseModel]] = [HuggingFaceError, OpenAiError, *(body.shape for body in BODIES.values())]
@@ -83,7 +83,7 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
         "openapi": "3.1.0",
         "info": {
             "title": "modelyard",
-            "version": status.VERSION,
+            "version": info.VERSION,
             "description": f"A request that names no model, or `{PLACEHOLDERS[0]}`, goes to the default model.",
         },
         "paths": paths,

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from deployments.parameters import Count, Parameters, Positive, Stops
+from deployments.protocol.parameters import Count, Parameters, Positive, Stops
 
 
 class Shape(BaseModel):

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from deployments.config import ConfigError, Settings
-from deployments.config_file import read_settings
-from deployments.machine import this_machine
-from deployments.plan import plan
+from deployments.config.file import read_settings
+from deployments.planning.machine import this_machine
+from deployments.planning.plan import plan
 
 
 def run(config: Path, nodes: int | None, **stated: Any) -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from deployments.checkpoints.files import fetch
-from deployments.config_file import read_settings
-from deployments.errors import LoadFailed
+from deployments.config.file import read_settings
+from deployments.loading.files import fetch
+from deployments.protocol.errors import LoadFailed
 
 
 def run(config: Path) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
-from deployments.checkpoints.configs import base_folder, find_family, is_native
-from deployments.checkpoints.files import descriptions, with_weights
-from deployments.checkpoints.tokenizers import load_tokenizer
 from deployments.config import ConfigError, ModelSettings, parse_settings
-from deployments.config_file import IMPORT_PATH
-from deployments.errors import LoadFailed
+from deployments.config.file import IMPORT_PATH
+from deployments.loading.configs import base_folder, find_family, is_native
+from deployments.loading.files import descriptions, with_weights
+from deployments.loading.tokenizers import load_tokenizer
+from deployments.protocol.errors import LoadFailed
 
 _HEADER = "# Start with `serve run` and this file. `modelyard check` validates it after a change.\n"
 _HUB_PAGE = re.compile(r"https?://(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/|/tree/main/?)?")

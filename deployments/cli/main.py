@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from deployments.config import ConfigError
-from deployments.errors import ModelyardError
+from deployments.protocol.errors import ModelyardError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -6,14 +6,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from deployments.config import MEGABYTE, ModelSettings
-from deployments.engine import checks
-from deployments.engine.memory import pool_tokens, remembered_tokens
-from deployments.engine.pages import Pages
-from deployments.engine.pool import Pool
+from deployments.engine import self_check
+from deployments.engine.kv_cache.allocator import Pages
+from deployments.engine.kv_cache.sizing import pool_tokens, remembered_tokens
+from deployments.engine.kv_cache.storage import Pool
 from deployments.engine.runner import Runner, Unbatchable
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.sequence import Chunk
-from deployments.errors import LoadFailed
+from deployments.protocol.errors import LoadFailed
 
 _SNAPSHOT_BYTES = 512 * MEGABYTE
 _MAX_SNAPSHOTS = 256
@@ -31,13 +31,13 @@ def start_batching(runner: Runner, settings: ModelSettings, context: int, gpu_sh
     """Raises Unbatchable, with the model unchanged, if packed steps do not work on it."""
     on_cpu = runner.device.type == "cpu"
     page_size = settings.page_size or (16 if on_cpu else 256)
-    reserved = checks.reserved_pages(page_size)
-    sequence = checks.cast(runner, page_size)[0]
+    reserved = self_check.reserved_pages(page_size)
+    sequence = self_check.cast(runner, page_size)[0]
     try:
         shapes = runner.survey(sequence)
         runner.pool = Pool.allocate(shapes, reserved, page_size)
-        logits = checks.rehearse(runner)
-        if not checks.agree(logits, checks.reference(runner), runner.dtype):
+        logits = self_check.rehearse(runner)
+        if not self_check.agree(logits, self_check.reference(runner), runner.dtype):
             raise Unbatchable("packed steps do not give the logits of its own forward pass")
     except (Unbatchable, torch.OutOfMemoryError):
         raise

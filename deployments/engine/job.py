@@ -6,9 +6,9 @@ from typing import Protocol
 
 import torch
 
-from deployments.engine.sampler import Sample, Sampler, score
+from deployments.engine.sampling.sampler import Sample, Sampler, score
 from deployments.engine.sequence import Sequence
-from deployments.errors import GenerationFailed, ModelyardError, Overloaded
+from deployments.protocol.errors import GenerationFailed, ModelyardError, Overloaded
 
 logger = logging.getLogger(__name__)
 

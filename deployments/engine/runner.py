@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, PreTrainedConfig
 
-from deployments.engine.attention import Attention, Group, Scoring
-from deployments.engine.encodings import Encodings
-from deployments.engine.pool import LayerShape, Pool
+from deployments.engine.attention.reference import Attention, Group, Scoring
+from deployments.engine.encoder_cache import Encodings
+from deployments.engine.kv_cache.storage import LayerShape, Pool
 from deployments.engine.sequence import Chunk, Sequence
 from deployments.engine.step import Step, pack
 

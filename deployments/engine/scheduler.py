@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from deployments.engine.pages import Pages
-from deployments.engine.prefixes import Prefixes
+from deployments.engine.kv_cache.allocator import Pages
+from deployments.engine.kv_cache.prefix_cache import Prefixes
 from deployments.engine.sequence import Chunk, Sequence
 
 # A scored token needs a whole row of logits, so a step takes few of them whatever its budget.

@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
 from yarl import URL
 
-from deployments.errors import InvalidRequest
+from deployments.protocol.errors import InvalidRequest
 
 # Ranges that some versions of `ipaddress` call global although they lead to a local or a cloud's own service.
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "3fff::/20")))

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import ImageOps
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.images import decode_image
 from deployments.media.sizes import fit
+from deployments.protocol.errors import InvalidRequest
 
 # A clip's frames share this many pixels: 64 frames of 720p, which is more than the processors keep.
 CLIP_PIXELS = 2**26

@@ -12,10 +12,10 @@ from aiohttp.helpers import is_ip_address
 from yarl import URL
 
 from deployments.config import ImageSettings, Limits
-from deployments.errors import InvalidRequest, Overloaded
 from deployments.media.addresses import AddressGuard
 from deployments.media.references import parse_url
 from deployments.media.tasks import gather
+from deployments.protocol.errors import InvalidRequest, Overloaded
 
 _REDIRECTS = 10
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)

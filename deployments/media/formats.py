@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from deployments.errors import InvalidRequest
 from deployments.media.references import ACCEPTED
 from deployments.protocol import MediaKind
+from deployments.protocol.errors import InvalidRequest
 
 
 @dataclass(frozen=True)

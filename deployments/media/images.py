@@ -8,10 +8,10 @@ from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.colours import Colours
 from deployments.media.formats import decoder_for
 from deployments.media.sizes import check_pixels
+from deployments.protocol.errors import InvalidRequest
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 

@@ -8,15 +8,15 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from deployments.checkpoints.tokenizers import load_processor
 from deployments.config import MEGABYTE, Settings
-from deployments.errors import InvalidRequest, LoadFailed, Unavailable
+from deployments.loading.tokenizers import load_processor
 from deployments.media.cache import MediaCache, size_of
 from deployments.media.fetch import Fetcher
 from deployments.media.processor import Item, MediaProcessor
 from deployments.media.references import read_reference
 from deployments.media.tasks import gather, run_in_thread
 from deployments.protocol import Media, MediaSource
+from deployments.protocol.errors import InvalidRequest, LoadFailed, Unavailable
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import numpy as np
 from transformers.video_utils import VideoMetadata
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.clips import Clip, decode_frames
 from deployments.media.images import decode_image
 from deployments.media.sizes import fit
 from deployments.media.video import decode_video
 from deployments.protocol import Media, MediaKind
+from deployments.protocol.errors import InvalidRequest
 
 # Twice what any processor keeps. A larger image is reduced first, since a processor makes several copies of its input.
 _IMAGE_PIXELS = 2**25

@@ -6,7 +6,7 @@ from urllib.parse import unquote_to_bytes
 
 from yarl import URL
 
-from deployments.errors import InvalidRequest
+from deployments.protocol.errors import InvalidRequest
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)
 # What precedes base64: a data URI's header, whole, in part or twice over.

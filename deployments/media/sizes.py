@@ -3,7 +3,7 @@
 import math
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
+from deployments.protocol.errors import InvalidRequest
 
 Size = tuple[int, int]  # width, height
 

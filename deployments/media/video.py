@@ -14,11 +14,11 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.clips import CLIP_PIXELS, Clip, check_seconds
 from deployments.media.colours import on_white
 from deployments.media.formats import decoder_for
 from deployments.media.sizes import Size, check_pixels, fit
+from deployments.protocol.errors import InvalidRequest
 
 Sampler = Callable[[int, float], list[int]]  # from a video's frames and seconds, the rising numbers of those to keep
 

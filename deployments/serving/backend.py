@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 from ray.serve.handle import DeploymentHandle
 
 from deployments.config import Settings
-from deployments.errors import Unavailable
-from deployments.images import Prepared
-from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Request, Span
+from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Prepared, Request, Span
+from deployments.protocol.errors import Unavailable
 from deployments.serving.metrics import RequestMetrics
+from deployments.serving.monitor import Monitor
 from deployments.serving.remote import LOSSES, Remote
-from deployments.serving.status import Monitor
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from deployments.errors import HandlerFailed, InvalidRequest, Overloaded, TimedOut, TooLarge, Unavailable
 from deployments.protocol import EngineLoad, Finish
+from deployments.protocol.errors import HandlerFailed, InvalidRequest, Overloaded, TimedOut, TooLarge, Unavailable
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.util.accelerators import accelerators
 
-from deployments.machine import Node, this_machine
+from deployments.planning.machine import Node, this_machine
 
 NODE_LABEL = "ray.io/node-id"
 ACCELERATOR_LABEL = "ray.io/accelerator-type"

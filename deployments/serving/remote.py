@@ -14,9 +14,9 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from deployments.errors import ModelyardError, Overloaded, Unavailable
 from deployments.protocol import ModelStatus
-from deployments.serving.status import Monitor
+from deployments.protocol.errors import ModelyardError, Overloaded, Unavailable
+from deployments.serving.monitor import Monitor
 
 # A replica or its node is gone, or the image pool's replica that held a request's pixels.
 LOSSES = (RayActorError, ObjectLostError, OutOfMemoryError)

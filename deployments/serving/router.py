@@ -5,8 +5,8 @@ from typing import Any
 
 from ray.serve.request_router import FIFOMixin, PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from deployments.affinity import Affinity, is_overloaded, prefix_marks
 from deployments.protocol import Request
+from deployments.serving.affinity import Affinity, is_overloaded, prefix_marks
 
 
 # FIFOMixin, because the base class tells waiting calls apart by their HTTP request, which a list of prompts shares.

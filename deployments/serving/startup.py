@@ -7,7 +7,7 @@ import logging
 import math
 
 from deployments.config import Settings
-from deployments.serving.status import Monitor, Snapshot
+from deployments.serving.monitor import Monitor, Snapshot
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import Message
+from deployments.protocol.errors import InvalidRequest
 
 # After a key in single quotes, a mark was printed by Python's repr: the template took a list or a mapping for a string.
 MARK = re.compile(r"(?<!'text': ')(?<!'key': ')modelyardmark\d+x")

@@ -5,17 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from deployments.config import ToolFormat
-from deployments.errors import InvalidRequest
 from deployments.protocol import Chat, Media, Request, Span, Token
+from deployments.protocol.errors import InvalidRequest
 from deployments.text import thinking
-from deployments.text.alphabet import Alphabet
 from deployments.text.calls import choose_format
 from deployments.text.calls.splitter import CallSplitter
-from deployments.text.constraint import Constraint
 from deployments.text.detokenizer import Detokenizer
+from deployments.text.grammar.constraint import Constraint
+from deployments.text.grammar.tokenizer import Alphabet
 from deployments.text.prompt import Prompt, PromptEncoder
 from deployments.text.reader import Reader
-from deployments.text.shape import Calling, Shape
+from deployments.text.reply_format import Calling, Shape
 from deployments.text.stops import StopFilter
 from deployments.text.thinking import Thinking, ThinkingSplitter
 from deployments.text.vocabulary import Vocabulary

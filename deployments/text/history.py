@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, Literal
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import Message
+from deployments.protocol.errors import InvalidRequest
 
 Part = dict[str, Any]
 Shape = Literal["given", "parts", "string"]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, get_args
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import Media, MediaKind
+from deployments.protocol.errors import InvalidRequest
 from deployments.text.vocabulary import Vocabulary
 
 

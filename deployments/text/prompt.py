@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from deployments.errors import ContextTooLong, InvalidRequest
 from deployments.protocol import Chat, Media, Request, Span
+from deployments.protocol.errors import ContextTooLong, InvalidRequest
 from deployments.text.history import text_of
 from deployments.text.placeholders import Placeholders
 from deployments.text.template import ChatTemplate

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import Chat, Message
+from deployments.protocol.errors import InvalidRequest
 from deployments.text.audit import Audit
 from deployments.text.history import arrangements, spellings, text_of
 

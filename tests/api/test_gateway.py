@@ -6,8 +6,8 @@ import logging
 
 import pytest
 
-from deployments import errors
 from deployments.api import gateway
+from deployments.protocol import errors
 from tests.api.scripted import USER, connect, events, make_app
 
 GENERATING = {

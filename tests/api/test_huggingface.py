@@ -3,9 +3,9 @@ import io
 import pytest
 from PIL import Image
 
-from deployments.errors import HandlerFailed
-from deployments.parameters import Parameters
 from deployments.protocol import Chat, Event, Grammar, HandlerCall, MediaSource
+from deployments.protocol.errors import HandlerFailed
+from deployments.protocol.parameters import Parameters
 from tests.api.scripted import EOS, MODELS, TOOLS, USER, connect, events, word
 
 WAVE = b"RIFF\x24\0\0\0WAVEfmt \x10\0\0\0"

@@ -6,9 +6,9 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from deployments.errors import ContextTooLong, Unavailable
-from deployments.parameters import Parameters
 from deployments.protocol import Chat, Event, Grammar, MediaSource, Token, ToolCall
+from deployments.protocol.errors import ContextTooLong, Unavailable
+from deployments.protocol.parameters import Parameters
 from tests.api.scripted import EOS, MODELS, TOOLS, USER, WEATHER, connect, events, make_app, word
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deployments.config_file import read_settings
+from deployments.config.file import read_settings
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

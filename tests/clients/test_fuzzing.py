@@ -11,7 +11,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
-from deployments.parameters import Parameters
+from deployments.protocol.parameters import Parameters
 from tests.api.damage import damage, seeded
 from tests.clients.common import ASK, FORECAST, MODELS, TOOLS, data_uri, disc
 from tests.text.schemas import SCHEMAS

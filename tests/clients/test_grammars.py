@@ -8,7 +8,7 @@ import jsonschema
 import openai
 import pytest
 
-from deployments.text.constraint import Constraint
+from deployments.text.grammar.constraint import Constraint
 from tests.clients.common import ASK, data_uri, disc
 from tests.text.schemas import SCHEMAS
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from deployments.engine.cpu.attention import NativeAttention
+from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.builds import Builder
+from deployments.engine.cpu.kernels import build_kernels, load_kernels
 from deployments.engine.cpu.linear import pack
-from deployments.engine.cpu.native import build_kernels, load_kernels
-from deployments.engine.linears import Int8Linear
+from deployments.loading.quantization import Int8Linear
 from tests.support.steps import assert_attends_as_plain
 
 

@@ -6,12 +6,12 @@ import threading
 import pytest
 import torch
 
-from deployments.engine.cpu import tuning
-from deployments.engine.cpu.attention import NativeAttention
+from deployments.engine.attention.native import NativeAttention
+from deployments.engine.cpu import setup
 from deployments.engine.cpu.builds import Builder, BuildFailed
 from deployments.engine.cpu.linear import PackedLinear
-from deployments.engine.linears import Int8Linear
 from deployments.engine.runner import Runner
+from deployments.loading.quantization import Int8Linear
 from tests.support.architectures import LENGTHS, qwen2_5_vl, write_text_model, write_vision_model
 from tests.support.oracle import assert_parity, reference_model, story_cases, token_cases, tokens_of, tuned, working
 
@@ -50,7 +50,7 @@ async def test_requests_do_not_wait_for_the_compiler(llama, reference, monkeypat
         finished.wait()
         raise BuildFailed("out of ink")
 
-    monkeypatch.setattr(tuning, "build_step", compile_slowly)
+    monkeypatch.setattr(setup, "build_step", compile_slowly)
     with working("causal", llama, compile=True) as worker:
         await assert_parity(worker, reference, token_cases(LENGTHS))
         assert worker.info().compiled == "pending"

@@ -7,16 +7,17 @@ import torch
 import transformers as hf
 from torch._subclasses import FakeTensorMode
 
-from deployments import worker as worker_module
-from deployments.engine import checks, memory
-from deployments.engine.attention import Attention
-from deployments.engine.encodings import Encodings
-from deployments.engine.gpu import attention
-from deployments.engine.gpu.attention import DeviceAttention, FlashAttention
-from deployments.engine.gpu.graphs import Graphs
-from deployments.engine.gpu.tuning import tune_for_gpu
-from deployments.engine.pool import LayerShape, Pool
-from deployments.families import runner_class
+from deployments.architectures import runner_class
+from deployments.engine import self_check
+from deployments.engine.attention import flash
+from deployments.engine.attention.flash import DeviceAttention, FlashAttention
+from deployments.engine.attention.reference import Attention
+from deployments.engine.cuda.graphs import Graphs
+from deployments.engine.cuda.setup import tune_for_gpu
+from deployments.engine.encoder_cache import Encodings
+from deployments.engine.kv_cache import sizing
+from deployments.engine.kv_cache.storage import LayerShape, Pool
+from deployments.worker import worker as worker_module
 from tests.support.architectures import ARCHITECTURES, write_text_model
 from tests.support.oracle import assert_parity, reference_model, token_cases, tuned, working
 from tests.support.steps import assert_attends_as_plain
@@ -47,8 +48,8 @@ def documented_kernel(queries, keys, values, starts, key_starts, most_queries, m
 @pytest.fixture
 def simulated(monkeypatch):
     """The GPU's tuning on the CPU. A "graph" runs again on the tensors that it was captured with, and on no others."""
-    monkeypatch.setattr(attention, "varlen_attn", documented_kernel)
-    monkeypatch.setattr(attention, "_KERNEL_DTYPES", (torch.float32,))
+    monkeypatch.setattr(flash, "varlen_attn", documented_kernel)
+    monkeypatch.setattr(flash, "_KERNEL_DTYPES", (torch.float32,))
     monkeypatch.setattr(Graphs, "_capture", lambda self, run: run)
     monkeypatch.setattr(worker_module, "tune_for_cpu", tune_for_gpu)
 
@@ -69,7 +70,7 @@ async def test_padded_replays_match_generate(name, tmp_path, simulated):
 
 
 async def test_each_part_falls_back_with_a_warning(llama, reference, simulated, monkeypatch, caplog):
-    monkeypatch.setattr(attention, "varlen_attn", lambda queries, *_, **__: queries)
+    monkeypatch.setattr(flash, "varlen_attn", lambda queries, *_, **__: queries)
     monkeypatch.setattr(Graphs, "_capture", lambda self, run: lambda: run().flip(1))
     with working("causal", llama, page_size=256, compile=True) as worker:
         await tuned(worker)
@@ -89,9 +90,9 @@ def test_no_tensor_strays_from_the_device(name, kind):
         with torch.device("cuda"):
             model = loader.from_config(config, dtype=torch.bfloat16).eval()
         runner = runner_class(model, "causal")(model, Encodings())
-        runner.pool = Pool.allocate(runner.survey(checks.cast(runner, 256)[0]), 4, 256)
+        runner.pool = Pool.allocate(runner.survey(self_check.cast(runner, 256)[0]), 4, 256)
         runner.attention = kind
-        logits = checks.rehearse(runner)
+        logits = self_check.rehearse(runner)
     assert (logits.device.type, logits.shape) == ("cuda", (40, 100))
 
 
@@ -103,7 +104,7 @@ def test_the_pool_keeps_to_its_share_of_each_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30 * GIGABYTE, Card.total_memory))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: (2, 20)[device.index] * GIGABYTE)
     first, second = (LayerShape(8, 128, 128, torch.bfloat16, torch.device("cuda", index)) for index in range(2))
-    quarter = memory.pool_tokens({0: first}, None, 0.25, reserve=0) * first.token_bytes
+    quarter = sizing.pool_tokens({0: first}, None, 0.25, reserve=0) * first.token_bytes
     assert 5 * GIGABYTE < quarter < 6 * GIGABYTE  # four fifths of 10, less the weights
-    both = memory.pool_tokens({0: first, 1: second}, None, 2, reserve=0) * second.token_bytes
+    both = sizing.pool_tokens({0: first, 1: second}, None, 2, reserve=0) * second.token_bytes
     assert 11 * GIGABYTE < both < 12 * GIGABYTE  # the fuller card decides

@@ -7,10 +7,10 @@ from contextlib import aclosing
 import pytest
 import torch
 
-from deployments.engine import loop
-from deployments.errors import GenerationFailed, Overloaded, Unavailable
-from deployments.parameters import Parameters
+from deployments.engine import core
 from deployments.protocol import Request
+from deployments.protocol.errors import GenerationFailed, Overloaded, Unavailable
+from deployments.protocol.parameters import Parameters
 from tests.support.architectures import write_text_model
 from tests.support.oracle import assert_idle, events_of, expected, token_cases, tokens_of, working
 
@@ -101,7 +101,7 @@ async def test_a_long_step_is_healthy_and_a_stuck_one_is_not(llama, monkeypatch)
         answer = asyncio.create_task(tokens_of(worker, [5], max_new_tokens=1))
         await asyncio.to_thread(entered.wait)
         worker.check_health()
-        monkeypatch.setattr(loop, "_STUCK_SECONDS", 0)
+        monkeypatch.setattr(core, "_STUCK_SECONDS", 0)
         with pytest.raises(Unavailable, match="no progress"):
             worker.check_health()
         released.set()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deployments.engine.gpu.attention import FlashAttention
+from deployments.engine.attention.flash import FlashAttention
 from tests.support.architectures import ARCHITECTURES, qwen2_5_vl, write_text_model, write_vision_model
 from tests.support.oracle import assert_parity, reference_model, token_cases, tokens_of, tuned, working
 from tests.support.steps import assert_attends_as_plain

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.engine.pages import Pages
+from deployments.engine.kv_cache.allocator import Pages
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.sequence import PlacedMedia, Sequence
 from deployments.protocol import Media

@@ -7,9 +7,9 @@ import sys
 import psutil
 
 from deployments.config import MEGABYTE, Settings
-from deployments.errors import InvalidRequest
 from deployments.media.pipeline import MediaPipeline
 from deployments.protocol import MediaSource
+from deployments.protocol.errors import InvalidRequest
 from tests.media.samples import transparent_png
 
 

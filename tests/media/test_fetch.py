@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 
 from deployments.config import ImageSettings, Limits
-from deployments.errors import InvalidRequest, Overloaded
 from deployments.media.fetch import Fetcher
 from deployments.media.references import read_reference
+from deployments.protocol.errors import InvalidRequest, Overloaded
 
 PUBLIC = "93.184.216.34"
 NOT_PUBLIC = [

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageCms
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.images import decode_image
+from deployments.protocol.errors import InvalidRequest
 from tests.media.samples import (
     BLUE,
     QUARTERS,

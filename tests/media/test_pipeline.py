@@ -4,12 +4,12 @@ import threading
 import pytest
 from aiohttp import web
 
-from deployments.checkpoints.tokenizers import load_processor
 from deployments.config import ModelSettings, Settings
-from deployments.errors import InvalidRequest, Unavailable
+from deployments.loading.tokenizers import load_processor
 from deployments.media.pipeline import MediaPipeline
 from deployments.media.processor import MediaProcessor
 from deployments.protocol import MediaSource
+from deployments.protocol.errors import InvalidRequest, Unavailable
 from tests.media.samples import as_base64, encode, noise, numbered_frames, video
 
 FIRST, SECOND, THIRD = (MediaSource("image", encode(noise((64, 64), seed))) for seed in range(3))

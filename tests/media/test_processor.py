@@ -9,11 +9,11 @@ import transformers as hf
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from deployments.checkpoints.tokenizers import load_processor
 from deployments.config import Settings
-from deployments.errors import InvalidRequest
+from deployments.loading.tokenizers import load_processor
 from deployments.media.pipeline import MediaPipeline
 from deployments.protocol import MediaSource
+from deployments.protocol.errors import InvalidRequest
 from tests.media.samples import RED, as_base64, encode, noise, numbered_frames, video
 
 IMAGE_MODELS = ["smolvlm", "smolvlm2", "qwen3_5", "qwen2_5", "llava", "gemma3", "idefics2"]

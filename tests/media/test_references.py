@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.images import decode_image
 from deployments.media.references import read_reference
+from deployments.protocol.errors import InvalidRequest
 from tests.media.samples import as_base64, encode, noise
 
 SPELLINGS = {

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from deployments.config import Limits
-from deployments.errors import InvalidRequest
 from deployments.media.clips import decode_frames
 from deployments.media.video import decode_video
+from deployments.protocol.errors import InvalidRequest
 from tests.media.samples import (
     QUARTERS,
     RED,

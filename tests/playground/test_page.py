@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from deployments.errors import GenerationFailed
 from deployments.protocol import ModelStatus, ToolCall
+from deployments.protocol.errors import GenerationFailed
 from tests.api.scripted import word
 from tests.media.samples import encode, quarters
 from tests.playground.actions import finished, hand_over, pick, send

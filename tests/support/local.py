@@ -11,7 +11,7 @@ from deployments.api import create_app
 from deployments.config import Settings
 from deployments.media.pipeline import MediaPipeline
 from deployments.protocol import ModelStatus
-from deployments.worker import Worker
+from deployments.worker.worker import Worker
 
 
 class LocalBackend:

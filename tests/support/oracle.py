@@ -11,14 +11,14 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from deployments.checkpoints.configs import AUTO_CLASSES
 from deployments.config import Limits, ModelSettings, Settings
-from deployments.engine import generation, loop
-from deployments.engine.sampler import sample
+from deployments.engine import core, generate
+from deployments.engine.sampling.sampler import sample
+from deployments.loading.configs import AUTO_CLASSES
 from deployments.media.pipeline import MediaPipeline
-from deployments.parameters import Parameters
 from deployments.protocol import Chat, MediaSource, Request
-from deployments.worker import Worker
+from deployments.protocol.parameters import Parameters
+from deployments.worker.worker import Worker
 
 STORY = "The ferry left the harbour at dawn, and by noon the islands were only a grey line behind it. " * 6
 
@@ -130,11 +130,11 @@ def recorded_logits():
             rows.setdefault(sampler.seed, []).append(row.float().cpu().clone())
         return sample(logits, samplers)
 
-    loop.sample = generation.sample = record
+    core.sample = generate.sample = record
     try:
         yield rows
     finally:
-        loop.sample = generation.sample = sample
+        core.sample = generate.sample = sample
 
 
 async def assert_parity(worker, model, cases, alone=1):

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import torch
 
-from deployments.engine.attention import Attention, Scoring
-from deployments.engine.pool import LayerShape, Pool
+from deployments.engine.attention.reference import Attention, Scoring
+from deployments.engine.kv_cache.storage import LayerShape, Pool
 from deployments.engine.sequence import Chunk, Sequence
 from deployments.engine.step import Step, pack
 

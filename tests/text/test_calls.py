@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import ToolCall
+from deployments.protocol.errors import InvalidRequest
 from deployments.text.calls import choose_format
 from tests.text.models import GRANITE, SMOL, TURNS, build, chat, ids_of, pieces_of, read, sentencepiece, tool
 

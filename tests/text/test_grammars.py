@@ -5,8 +5,8 @@ import jsonschema
 import numpy as np
 import pytest
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import Grammar, Request
+from deployments.protocol.errors import InvalidRequest
 from tests.text.models import GRANITE, SMOL, T5, chat, constraint_of, ids_of, permits, ramble, read, tokenizer_of, tool
 from tests.text.schemas import SCHEMAS, SHORT, SMALL, record
 

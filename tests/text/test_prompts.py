@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from deployments.errors import ContextTooLong, InvalidRequest
 from deployments.protocol import Request
+from deployments.protocol.errors import ContextTooLong, InvalidRequest
 from deployments.text import prompt
 from tests.text.models import GRANITE, SMOL, T5, USER, build, chat, codec_of, ids_of, sentencepiece, tokenizer_of, tool
 

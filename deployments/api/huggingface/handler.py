@@ -7,8 +7,8 @@ from starlette.responses import Response
 
 from deployments.api.body import Binary
 from deployments.api.call import Call
-from deployments.errors import InvalidRequest
 from deployments.protocol import HandlerCall
+from deployments.protocol.errors import InvalidRequest
 
 
 async def call_handler(call: Call) -> Response:

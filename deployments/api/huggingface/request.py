@@ -14,9 +14,9 @@ from deployments.api.grammars import Format
 from deployments.api.messages import ChatMessage, ChatOptions, Part, check_message_count
 from deployments.api.options import Options, Shape
 from deployments.config import Compat, ModelSettings
-from deployments.errors import InvalidRequest
-from deployments.parameters import Count, Penalty, Positive
 from deployments.protocol import Chat, MediaSource, Request
+from deployments.protocol.errors import InvalidRequest
+from deployments.protocol.parameters import Count, Penalty, Positive
 
 INPUT_KEYS = ("inputs", "prompt", "messages")
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")

@@ -17,7 +17,7 @@ from deployments.api.huggingface.request import Task, read_task
 from deployments.api.options import Shape
 from deployments.api.wire import EventStream, Json, JsonReply
 from deployments.config import Compat
-from deployments.errors import InvalidRequest
+from deployments.protocol.errors import InvalidRequest
 
 TEXT_KEYS = {"text-generation": "generated_text", "summarization": "summary_text", "translation": "translation_text"}
 

@@ -18,9 +18,9 @@ from deployments.api.openai.common import (
     token_logprobs,
 )
 from deployments.api.wire import EventStream, Json
-from deployments.errors import InvalidRequest
-from deployments.parameters import Count
 from deployments.protocol import Request, ToolCall
+from deployments.protocol.errors import InvalidRequest
+from deployments.protocol.parameters import Count
 
 
 class ChatBody(OpenAiOptions, ChatOptions):

@@ -15,8 +15,8 @@ from deployments.api.call import Batches, Call
 from deployments.api.choices import Choice, by_choice, collect, logprob
 from deployments.api.options import Options, Shape
 from deployments.api.wire import Json
-from deployments.parameters import Count
 from deployments.protocol import Finish, Token
+from deployments.protocol.parameters import Count
 
 
 class StreamOptions(Shape):

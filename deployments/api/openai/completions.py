@@ -13,9 +13,9 @@ from deployments.api.choices import Choice, logprob
 from deployments.api.grammars import Format
 from deployments.api.openai.common import OpenAiOptions, chunks, envelope, finish_reason, plain_reply, token_name
 from deployments.api.wire import EventStream, Json
-from deployments.errors import InvalidRequest
-from deployments.parameters import LARGEST, Count
 from deployments.protocol import Request, Token
+from deployments.protocol.errors import InvalidRequest
+from deployments.protocol.parameters import LARGEST, Count
 
 Prompt = str | list[int]
 

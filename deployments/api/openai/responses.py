@@ -26,9 +26,9 @@ from deployments.api.messages import (
 from deployments.api.openai.common import OpenAiOptions, new_id
 from deployments.api.openai.response_writer import ResponseWriter
 from deployments.api.options import Shape
-from deployments.errors import InvalidRequest
-from deployments.parameters import Count
 from deployments.protocol import Request
+from deployments.protocol.errors import InvalidRequest
+from deployments.protocol.parameters import Count
 
 STATEFUL_KEYS = ("previous_response_id", "conversation", "background")
 

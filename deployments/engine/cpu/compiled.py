@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import deployments
-from deployments.engine import checks
+from deployments.engine import self_check
 from deployments.engine.cpu.builds import Builder, compiler
 from deployments.engine.cpu.linear import PackedLinear
 from deployments.engine.runner import Runner
@@ -21,7 +21,7 @@ from deployments.engine.step import Step
 Layout = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
 _PACKAGE = Path(deployments.__file__).parent
 # What shapes the compiled step, besides the runner's own modules.
-_TRACED = ("../attention.py", "attention.py", "linear.py", "operators.cpp", "tracing.py")
+_TRACED = ("../attention/reference.py", "../attention/native.py", "linear.py", "operators.cpp", "tracing.py")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Blueprint:
     @classmethod
     def of(cls, runner: Runner) -> "Blueprint":
         model = runner.model
-        step = runner.step([Chunk(checks.cast(runner, runner.pool.page_size)[0], 0, 1)])
+        step = runner.step([Chunk(self_check.cast(runner, runner.pool.page_size)[0], 0, 1)])
         packed = {name: tuple(m.weight.shape) for name, m in model.named_modules() if isinstance(m, PackedLinear)}
         keys, values = (  # of one page, since the size of the pool does not matter
             _layout({layer: pages[:1] for layer, pages in pool.items()})

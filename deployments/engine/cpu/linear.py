@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from deployments.engine.linears import StoredLinear, matrix_of
+from deployments.loading.quantization import StoredLinear, matrix_of
 
 
 class PackedLinear(StoredLinear):

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch.export import Dim
 
-from deployments.engine.cpu.attention import NativeAttention
+from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.compiled import Blueprint, Layout
+from deployments.engine.cpu.kernels import describe_kernels, load_kernels
 from deployments.engine.cpu.linear import PackedLinear
-from deployments.engine.cpu.native import describe_kernels, load_kernels
-from deployments.engine.encodings import Encodings
-from deployments.engine.pool import Pool
+from deployments.engine.encoder_cache import Encodings
+from deployments.engine.kv_cache.storage import Pool
 from deployments.engine.step import Step
 
 _TOKEN_AXES = {"tokens": 1, "embeddings": 1, "positions": -1}  # of a step's other tensors, every axis varies

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments.protocol import ToolCall
-from deployments.text.schema import Schema, alternatives, literals_of, properties_of
+from deployments.text.grammar.schema import Schema, alternatives, literals_of, properties_of
 
 ANY_TYPE = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 WORDS = {"True": True, "False": False, "None": None}

@@ -8,8 +8,8 @@ import regex
 
 from deployments.config import ToolFormat
 from deployments.protocol import ToolCall
-from deployments.text.lark import Lark
-from deployments.text.schema import Schema
+from deployments.text.grammar.lark import Lark
+from deployments.text.grammar.schema import Schema
 
 Tools = Mapping[str, Schema]  # the schema of each tool's parameters, by the tool's name
 

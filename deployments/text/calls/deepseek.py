@@ -5,7 +5,7 @@ import regex
 from deployments.protocol import ToolCall
 from deployments.text.calls.arguments import call_from_json, load_json
 from deployments.text.calls.base import CallFormat, Tools, up_to
-from deployments.text.lark import Lark, either, literal
+from deployments.text.grammar.lark import Lark, either, literal
 
 SECTION_OPEN, SECTION_CLOSE = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 OPEN, SEPARATOR, CLOSE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"

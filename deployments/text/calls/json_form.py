@@ -5,7 +5,7 @@ import regex
 from deployments.protocol import ToolCall
 from deployments.text.calls.arguments import call_from_json, dump_json, load_json
 from deployments.text.calls.base import CallFormat, Tools, up_to
-from deployments.text.lark import Lark, either, literal
+from deployments.text.grammar.lark import Lark, either, literal
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 

@@ -6,7 +6,7 @@ from deployments.protocol import ToolCall
 from deployments.text.calls.arguments import load_json
 from deployments.text.calls.base import JSON_STRING, CallFormat, Tools
 from deployments.text.calls.json_form import call_grammar, read_call
-from deployments.text.lark import Lark, literal
+from deployments.text.grammar.lark import Lark, literal
 
 TAG = "<|python_tag|>"
 HEAD = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"\n]{1,128}",\s*"(?:parameters|arguments)"'

@@ -4,13 +4,13 @@ from typing import Any
 
 import regex
 
-from deployments.errors import InvalidRequest
 from deployments.protocol import ToolCall
+from deployments.protocol.errors import InvalidRequest
 from deployments.text.calls.arguments import call_from_texts, dump_json, is_quoted
 from deployments.text.calls.base import CallFormat, Tools
 from deployments.text.calls.json_form import CLOSE, OPEN
-from deployments.text.lark import Lark, either, literal, without
-from deployments.text.schema import Schema, alternatives, literals_of
+from deployments.text.grammar.lark import Lark, either, literal, without
+from deployments.text.grammar.schema import Schema, alternatives, literals_of
 
 FUNCTION = regex.compile(r"\s*<function=([^<>\n]+)>\s*(.*?)(?:</function>\s*)?", regex.DOTALL)
 # A closing tag that no other tag follows is part of the value.

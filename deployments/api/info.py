@@ -1,0 +1,98 @@
+"""The routes that describe the server and its models. None of them wakes a model."""
+
+import asyncio
+from importlib.metadata import version
+
+from starlette.responses import Response
+
+from deployments.api.call import Call, CurrentCall, hub_id, resolve
+from deployments.api.wire import Json, JsonReply
+from deployments.config import ModelSettings
+from deployments.protocol import ModelStatus
+from deployments.protocol.errors import Unavailable
+
+VERSION = version("modelyard")
+PIPELINE_TAGS = {"seq2seq": "text2text-generation", "causal": "text-generation", "vision": "image-text-to-text"}
+
+
+async def health() -> Response:
+    """Tell that the ingress is alive. Needs no key."""
+    return JsonReply({"status": "ok"})
+
+
+async def model_health(call: CurrentCall) -> Response:
+    """Tell whether a model is ready or asleep (200), or loading or failed (503)."""
+    status = await call.backend.status(call.model)
+    if status.state in ("loading", "failed"):
+        raise Unavailable(
+            f"The state of '{call.model}' is {status.state}" + (f": {status.reason}" if status.reason else ".")
+        )
+    return JsonReply({"status": "ok", "state": status.state})
+
+
+async def info(call: CurrentCall) -> Response:
+    """Describe a model: its state, its effective defaults and the limits, with the fields that TGI has."""
+    model, limits = call.settings.models[call.model], call.settings.limits
+    status = await call.backend.status(call.model)
+    context = _context(model, status)
+    loaded = status.info
+    defaults = loaded.defaults if loaded else model.defaults
+    return JsonReply(
+        {"name": call.model}
+        | _summary(call, call.model, status)
+        | ({"engine": loaded.engine, "compiled": loaded.compiled} if loaded else {})
+        | {
+            "defaults": defaults.model_dump(mode="json", exclude_none=True),
+            "limits": limits.model_dump(),
+            "model_id": hub_id(model) or call.model,
+            "model_sha": model.revision,
+            "model_dtype": loaded and loaded.dtype,
+            "model_device_type": loaded and loaded.device,
+            "model_pipeline_tag": PIPELINE_TAGS.get(model.family) if model.task == "text-generation" else model.task,
+            "max_concurrent_requests": model.max_batch + model.max_queue,
+            "max_batch_size": model.max_batch,
+            "max_best_of": limits.n,
+            "max_stop_sequences": limits.stops,
+            "max_client_batch_size": limits.prompts,
+            # TGI's clients need integers here, so 0 stands for a context that is not known yet.
+            "max_input_tokens": context - 1 if context else 0,
+            "max_total_tokens": context or 0,
+            "validation_workers": 1,
+            "router": "modelyard",
+            "version": VERSION,
+        }
+    )
+
+
+async def list_models(call: CurrentCall) -> Response:
+    """List the models, each with its family, state and replicas. Under /models/NAME, that model alone."""
+    names = [call.model] if "name" in call.http.path_params else list(call.settings.models)
+    return JsonReply({"object": "list", "data": await asyncio.gather(*(_card(call, name) for name in names))})
+
+
+async def get_model(call: CurrentCall) -> Response:
+    """Describe one model, by its name or its Hub id."""
+    path = call.http.path_params
+    return JsonReply(await _card(call, resolve(call.settings, path.get("name", path["id"]))))
+
+
+async def _card(call: Call, name: str) -> Json:
+    head = {"id": name, "object": "model", "created": call.http.app.state.started, "owned_by": "modelyard"}
+    return head | _summary(call, name, await call.backend.status(name))
+
+
+def _summary(call: Call, name: str, status: ModelStatus) -> Json:
+    model = call.settings.models[name]
+    return {
+        "family": model.family,
+        "default": name == call.settings.default,
+        "state": status.state,
+        "reason": status.reason,
+        "replicas": status.replicas,
+        "has_chat_template": status.info and status.info.has_chat_template,
+        "max_model_len": _context(model, status),
+    }
+
+
+def _context(model: ModelSettings, status: ModelStatus) -> int | None:
+    return status.info.max_context if status.info else model.max_context

@@ -1,0 +1,29 @@
+"""The configuration: its keys (settings.py) and the file that holds them (file.py)."""
+
+from deployments.config.settings import (
+    MEGABYTE,
+    Autoscaling,
+    Compat,
+    ConfigError,
+    Family,
+    ImageSettings,
+    Limits,
+    ModelSettings,
+    Settings,
+    ToolFormat,
+    parse_settings,
+)
+
+__all__ = [
+    "MEGABYTE",
+    "Autoscaling",
+    "Compat",
+    "ConfigError",
+    "Family",
+    "ImageSettings",
+    "Limits",
+    "ModelSettings",
+    "Settings",
+    "ToolFormat",
+    "parse_settings",
+]

@@ -1,0 +1,71 @@
+"""Reads our settings out of a Serve config file, without Ray, and refuses what Serve would misread in silence."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deployments.config.settings import ConfigError, Settings, parse_settings
+
+IMPORT_PATH = "deployments.app:build"
+# Those of Serve's keys whose loss would go unnoticed: a misspelt `host`, for one, listens on every interface.
+TOP_KEYS = ("applications", "http_options", "proxy_location", "logging_config", "grpc_options")
+HTTP_KEYS = ("host", "port")
+APPLICATION_KEYS = ("name", "import_path", "args", "route_prefix", "runtime_env", "deployments", "host", "port")
+
+
+def read_settings(path: Path) -> list[Settings]:
+    """The settings of each modelyard application in the file; there is at least one."""
+    config = _read(path)
+    applications = config.get("applications") if isinstance(config, dict) else None
+    ours = [
+        application
+        for application in (applications if isinstance(applications, list) else [])
+        if isinstance(application, dict) and application.get("import_path") in (IMPORT_PATH, "deployments.app.build")
+    ]
+    if not ours:
+        raise ConfigError(f"applications: {path} has no application with `import_path: {IMPORT_PATH}`")
+    _refuse_strays(config, TOP_KEYS, "")
+    _refuse_strays(config.get("http_options"), HTTP_KEYS, "http_options.")
+    for application in ours:
+        _refuse_strays(application, APPLICATION_KEYS, "applications.")
+    return [parse_settings(application.get("args") or {}) for application in ours]
+
+
+def _read(path: Path) -> Any:
+    try:
+        text = path.read_text(encoding="utf-8")
+        return yaml.load(text, _Loader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not in UTF-8, the only encoding that Serve reads; save it as that") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split()).replace('in "<unicode string>",', "at")
+        if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:  # comes with text from a web page, and cannot be seen
+            cause += f" (line {len(text[: position + 1].splitlines())} has a no-break space, which is no space to YAML)"
+        raise ConfigError(f"{path} is not valid YAML: {cause}") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Of a key that stands twice, such as a copied model's name, YAML keeps the second and drops the first."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            line = key.start_mark.line + 1
+            if key.value in lines:
+                raise ConfigError(f"{key.value}: this key stands twice, on lines {lines[key.value]} and {line}")
+            lines[key.value] = line
+        return node
+
+
+def _refuse_strays(section: Any, known: tuple[str, ...], prefix: str) -> None:
+    """Serve ignores keys that it does not know. Any other than these may be a newer one, or hold a YAML anchor."""
+    for key in (str(key) for key in (section if isinstance(section, dict) else ()) if key not in known):
+        if key in Settings.model_fields:
+            raise ConfigError(f"{prefix}{key}: Serve would ignore this key here; it belongs under `args`")
+        if nearest := get_close_matches(key.lower(), known, n=1, cutoff=0.75):
+            raise ConfigError(f"{prefix}{key}: Serve would ignore this key; did you mean '{nearest[0]}'?")

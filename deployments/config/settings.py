@@ -1,0 +1,287 @@
+"""The settings under `args` in a Serve config."""
+
+import json
+import re
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from deployments.protocol.parameters import Parameters
+
+Family = Literal["seq2seq", "causal", "vision", "handler"]
+ToolFormat = Literal["auto", "json", "xml", "llama3", "deepseek"]
+MEGABYTE = 2**20
+# A handler runs its own code, one call at a time, so the rest of a model's settings mean nothing to it.
+HANDLER_KEYS = frozenset(
+    {"family", "source", "revision", "trust_remote_code", "compile", "max_queue"}
+    | {"gpus", "cpus", "threads", "accelerator_type", "autoscaling"}
+)
+
+
+class ConfigError(ValueError):
+    """The settings cannot be used. The message has one line for each key at fault."""
+
+
+def _as_written(data: Any, model: type[BaseModel]) -> Any:
+    """Refuses unknown keys, and takes a key with nothing after it as unset."""
+    if not isinstance(data, dict):
+        return data
+    for key, value in data.items():
+        field = model.model_fields.get(key)
+        if field is None:
+            nearest = get_close_matches(str(key), list(model.model_fields), n=1, cutoff=0)
+            raise ValueError(f"unknown key '{key}'; did you mean '{nearest[0]}'?")
+        # YAML reads yes, no, on and off as booleans, which pydantic would take for 1 and 0.
+        if isinstance(value, bool) and field.annotation in (int, float, int | None, float | None):
+            raise ValueError(f"'{key}' must be a number, not {str(value).lower()}")
+    return {key: value for key, value in data.items() if value is not None}
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _whole_number_as_text(value: Any) -> Any:
+    """Not a float, whose spelling is lost by now: YAML reads 1.10 as 1.1."""
+    return str(value) if type(value) is int else value
+
+
+def _locate(source: str) -> str:
+    """A folder becomes absolute, since a replica may run in another directory. A Hub id stays as it is."""
+    try:
+        path = Path(source).expanduser()
+    except RuntimeError:
+        raise ValueError(f"there is no home folder for '{source}'") from None
+    return str(path.absolute()) if source.startswith(("~", ".")) or path.is_dir() else source
+
+
+def _unquote(value: Any) -> Any:
+    """For free-form settings, where no declared type turns "512" into a number."""
+    if isinstance(value, dict):
+        return {key: _unquote(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_unquote(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", value):
+        return json.loads(value)
+    return value
+
+
+Name = Annotated[str, BeforeValidator(_whole_number_as_text)]
+Source = Annotated[str, Field(min_length=1), AfterValidator(_locate)]
+Strings = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, str_strip_whitespace=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        return _as_written(data, cls)
+
+
+class Autoscaling(Section):
+    """The fields of Serve's `autoscaling_config`. What is unset here is decided in plan.py, or else by Serve."""
+
+    min_replicas: int | None = Field(default=None, ge=0)
+    initial_replicas: int | None = Field(default=None, ge=0)
+    max_replicas: int | None = Field(default=None, gt=0)
+    target_ongoing_requests: float | None = Field(default=None, gt=0)
+    upscale_delay_s: float | None = Field(default=None, ge=0)
+    downscale_delay_s: float | None = Field(default=None, ge=0)
+    downscale_to_zero_delay_s: float | None = Field(default=None, ge=0)
+    upscaling_factor: float | None = Field(default=None, gt=0)
+    downscaling_factor: float | None = Field(default=None, gt=0)
+    look_back_period_s: float | None = Field(default=None, gt=0)
+    metrics_interval_s: float | None = Field(default=None, gt=0)
+    aggregation_function: Literal["mean", "max", "min"] | None = None
+    policy: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        fewest = 1 if self.min_replicas is None else self.min_replicas
+        if self.initial_replicas is not None and self.initial_replicas < fewest:
+            raise ValueError(f"initial_replicas ({self.initial_replicas}) is below min_replicas ({fewest})")
+        if self.max_replicas is not None and self.max_replicas < self.at_least:
+            key = "min_replicas" if self.at_least == fewest else "initial_replicas"
+            raise ValueError(f"{key} ({self.at_least}) is above max_replicas ({self.max_replicas})")
+        return self
+
+    @property
+    def at_least(self) -> int:
+        """The replicas that there must be room for."""
+        return max(1, self.min_replicas or 0, self.initial_replicas or 0)
+
+
+class Limits(Section):
+    body_bytes: int = Field(default=64 * MEGABYTE, gt=0)
+    json_depth: int = Field(default=64, gt=0)
+    json_items: int = Field(default=4_000_000, gt=0)
+    messages: int = Field(default=2048, gt=0)
+    prompts: int = Field(default=256, gt=0)
+    n: int = Field(default=32, gt=0)
+    beams: int = Field(default=16, gt=0)
+    listed_tokens: int = Field(default=4096, gt=0)
+    stops: int = Field(default=32, gt=0)
+    stop_characters: int = Field(default=1024, gt=0)
+    logprobs: int = Field(default=20, ge=0)
+    schema_bytes: int = Field(default=MEGABYTE // 4, gt=0)
+    new_tokens: int = Field(default=32768, gt=0)
+    tokenize_characters: int = Field(default=MEGABYTE, gt=0)
+    images: int = Field(default=32, gt=0)
+    pixels: int = Field(default=120_000_000, gt=0)
+    video_seconds: float = Field(default=600, gt=0)
+    video_frames: int = Field(default=256, gt=0)
+    media_bytes: int = Field(default=2048 * MEGABYTE, gt=0)
+    download_bytes: int = Field(default=64 * MEGABYTE, gt=0)
+    download_seconds: float = Field(default=20, gt=0)
+    wait_seconds: float = Field(default=600, gt=0)
+    request_seconds: float = Field(default=1800, gt=0)
+
+
+class Compat(Section):
+    reply: Literal["list", "object", "choices"] = "list"
+    strip: bool = False
+    wrap_in_chat: bool | None = None  # unset: true for the vision family
+    truncate: int | None = Field(default=None, gt=0)
+    truncation_side: Literal["left", "right"] = "left"
+    cached_replies: int = Field(default=1024, ge=0)  # for `reply: choices`
+
+
+class ModelSettings(Section):
+    family: Family
+    source: Source
+    revision: Name | None = None
+    tokenizer: Source | None = None
+    trust_remote_code: bool = False
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantize: Literal["int8"] | None = None
+    processor: Annotated[dict[str, Any], AfterValidator(_unquote)] = {}
+    task: Literal["text-generation", "summarization", "translation"] = "text-generation"
+    tool_format: ToolFormat = "auto"
+
+    gpus: float | None = Field(default=None, ge=0)
+    cpus: float | None = Field(default=None, ge=0)
+    threads: int | None = Field(default=None, gt=0)
+    accelerator_type: str | None = None
+    autoscaling: Autoscaling = Autoscaling()
+
+    max_batch: int = Field(default=32, gt=0)
+    max_queue: int = Field(default=256, ge=0)
+    max_context: int | None = Field(default=None, gt=1)
+    step_tokens: int | None = Field(default=None, gt=0)  # unset: 256 on the CPU, 4096 on a GPU
+    page_size: int | None = Field(default=None, gt=0)  # unset: 16 on the CPU, 256 on a GPU
+    cache_mb: float | None = Field(default=None, gt=0)  # the key/value pool
+    media_cache_mb: float = Field(default=256, ge=0)
+    compile: bool = True
+
+    defaults: Parameters = Parameters()
+    compat: Compat = Compat()
+
+    @field_validator("defaults", mode="before")
+    @classmethod
+    def _read_defaults(cls, data: Any) -> Any:
+        data = _as_written(data, Parameters)
+        return data | {"stop": _listed(data["stop"])} if isinstance(data, dict) and "stop" in data else data
+
+    @field_validator("gpus")
+    @classmethod
+    def _check_gpus(cls, gpus: float | None) -> float | None:
+        if gpus and (gpus < 0.01 or (gpus > 1 and gpus % 1)):
+            raise ValueError(f"{gpus:g} is neither a share of one GPU, from 0.01 to 1, nor a whole number of them")
+        return gpus
+
+    @model_validator(mode="after")
+    def _check_family(self) -> Self:
+        for key, field in type(self).model_fields.items() if self.family == "handler" else ():
+            if key not in HANDLER_KEYS and getattr(self, key) != field.default:
+                raise ValueError(f"'{key}' would have no effect on a handler, which runs its own code")
+        if self.processor and self.family != "vision":
+            raise ValueError(f"'processor' is for the vision family, and this model is {self.family}")
+        return self
+
+    @property
+    def capacity(self) -> int:
+        """The requests that one replica holds, running and waiting. A handler runs one at a time."""
+        return (1 if self.family == "handler" else self.max_batch) + self.max_queue
+
+
+class ImageSettings(Section):
+    autoscaling: Autoscaling = Autoscaling()
+    cpus: float | None = Field(default=None, ge=0)
+    fetch_urls: bool = True
+    allowed_hosts: Strings = ()
+    cache_mb: float = Field(default=256, ge=0)
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            if not host or re.search(r"[/*,\s]", host):
+                raise ValueError(f"'{host}' would match nothing; each entry is one host, or host:port")
+        return hosts
+
+
+class IngressSettings(Section):
+    autoscaling: Autoscaling = Autoscaling()
+    cors_origins: Strings = ()
+
+
+class Settings(Section):
+    models: dict[Name, ModelSettings] = Field(min_length=1)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    default_model: Name | None = None
+    ingress: IngressSettings = IngressSettings()
+    images: ImageSettings = ImageSettings()
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.models:
+            if not re.fullmatch(r"[A-Za-z0-9._-]+", name):
+                raise ValueError(
+                    f"models: the name '{name}' may hold only letters, digits, '.', '_' and '-'; "
+                    "a model also answers to the Hub id in its `source`"
+                )
+            if name in ("ingress", "images", ".", ".."):
+                raise ValueError(f"models: the name '{name}' is reserved")
+        if self.default_model is not None and self.default_model not in self.models:
+            raise ValueError(f"default_model: '{self.default_model}' is not one of {', '.join(self.models)}")
+        return self
+
+    @property
+    def default(self) -> str:
+        return self.default_model or next(iter(self.models))
+
+
+def parse_settings(args: Any) -> Settings:
+    try:
+        return Settings.model_validate(args)
+    except ValidationError as error:
+        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        cause = "this key is required"
+    elif problem["type"] in ("model_type", "dict_type"):
+        cause = f"expected keys with values, got {problem['input']!r}"
+    elif problem["type"] == "string_type" and not isinstance(problem["input"], dict | list):
+        cause = f"YAML reads this as {problem['input']!r}, not as text; put it in quotes"
+    else:
+        cause = f"{problem['msg']}, got {problem['input']!r}"
+    return f"{key}: {cause}" if key else cause

@@ -1,0 +1,29 @@
+"""Attention through the kernel in attention.h, which copies no history."""
+
+import torch
+
+from deployments.engine.attention.reference import Attention, Scoring
+
+
+class NativeAttention(Attention):
+    def own(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        return self._call(layer, (queries, keys, values), scoring, source=False)
+
+    def cross(self, layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        return self._call(layer, (queries, None, None), scoring, source=True)
+
+    def _call(self, layer: int, new: tuple[torch.Tensor | None, ...], scoring: Scoring, source: bool) -> torch.Tensor:
+        return torch.ops.modelyard.attend.default(
+            *new,
+            self.pool.keys[layer].transpose(1, 2),
+            self.pool.values[layer].transpose(1, 2),
+            self.step.tensors["query_starts"],
+            *self._histories(source),
+            scoring.scale,
+            scoring.window or 0,
+            scoring.softcap or 0.0,
+            scoring.sinks,
+            scoring.bias,
+        )

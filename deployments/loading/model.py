@@ -1,0 +1,142 @@
+"""Builds a model from its checkpoint. Every weight comes from the files, or the model does not start."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from deployments.config import ModelSettings
+from deployments.loading.adapters import merge_adapter
+from deployments.loading.configs import AUTO_CLASSES, family_of, is_native, load_config
+from deployments.loading.failures import explaining, label
+from deployments.loading.files import (
+    INDEX,
+    adapter_base,
+    descriptions,
+    fetch,
+    indexed_shards,
+    read_json,
+    with_weights,
+)
+from deployments.loading.gpu_memory import card_bytes, weights_bytes
+from deployments.loading.weights import embedding_rows, name_some
+from deployments.protocol.errors import LoadFailed
+
+logger = logging.getLogger(__name__)
+
+_T5_CONTEXT = 2048  # its positions are relative, so it has no limit of its own; the encoder's memory is quadratic
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
+
+
+def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> Any:
+    code = settings.trust_remote_code
+    described = descriptions(settings.source, settings.revision, code)
+    base = adapter_base(described)
+    family = family_of(descriptions(*base, code) if base else described, settings.source)
+    if family != settings.family:
+        raise LoadFailed(
+            f"'{label(settings.source)}' is a {family} model: set `family: {family}`, not {settings.family}"
+        )
+    own = fetch(settings)
+    folder = with_weights(*base, code) if base else own
+    config = load_config(folder, code)
+    logger.info("Loading %s on %s", label(settings.source), device)
+    with explaining("the weights"), _indexed(folder) as (folder, shards):
+        text_config = config.get_text_config(decoder=True)
+        if (rows := embedding_rows(shards)) and rows != getattr(text_config, "vocab_size", rows):
+            logger.warning("config.json states %d tokens, but the weights have %d", text_config.vocab_size, rows)
+            text_config.vocab_size = rows
+        model, report = getattr(transformers, AUTO_CLASSES[family]).from_pretrained(
+            folder,
+            config=config,
+            dtype=_dtype(settings, config, device),
+            trust_remote_code=code and not is_native(folder),
+            use_kernels=False,  # they would be fetched from the Hub and run, trusted or not
+            ignore_mismatched_sizes=True,  # to have them in the report
+            output_loading_info=True,
+            **_placement(device, gpu_share),
+        )
+    _check(model, report)
+    if base:
+        model = merge_adapter(model, own)
+        if read_json(own / "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(own)
+    return model.eval().requires_grad_(False)
+
+
+def context_length(model: Any, wanted: int | None) -> int:
+    config = model.config.get_text_config(decoder=True)
+    own = next((length for key in _CONTEXT_KEYS if (length := getattr(config, key, None))), None)
+    if own and wanted and wanted > own:
+        raise LoadFailed(f"max_context is {wanted}, but the model has positions for {own} tokens")
+    return wanted or own or _T5_CONTEXT
+
+
+def _dtype(settings: ModelSettings, config: Any, device: str) -> torch.dtype:
+    overflows = "t5" in config.model_type
+    if settings.dtype == "float16" and overflows:
+        raise LoadFailed("T5 overflows in float16; set `dtype` to bfloat16 or float32")
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device == "cpu":
+        return torch.float32
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    return torch.float32 if overflows else torch.float16
+
+
+def _placement(device: str, gpu_share: float) -> dict[str, Any]:
+    """Ray shows a replica its own cards alone. Over several, accelerate spreads the layers evenly."""
+    if device == "cpu":
+        return {}
+    cards = range(torch.cuda.device_count() if gpu_share > 1 else 1)
+    for card in cards:
+        total = torch.cuda.get_device_properties(card).total_memory
+        torch.cuda.set_per_process_memory_fraction(card_bytes(card, gpu_share) / total, card)
+    if len(cards) == 1:
+        return {"device_map": {"": 0}}
+    return {"device_map": "balanced", "max_memory": {card: weights_bytes(card, gpu_share) for card in cards}}
+
+
+@contextmanager
+def _indexed(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
+    """A folder that transformers can read, and its safetensors files. Shards without an index get one elsewhere."""
+    if (whole := folder / "model.safetensors").is_file():
+        yield folder, [whole]
+    elif names := indexed_shards(folder):
+        if gone := [name for name in names if not (folder / name).is_file()]:
+            held = [tensor for tensor, shard in read_json(folder / INDEX)["weight_map"].items() if shard in gone]
+            raise LoadFailed(f"missing files {name_some(gone)}, which hold the weights {name_some(held)}")
+        yield folder, [folder / name for name in names]
+    elif shards := sorted(folder.glob("*.safetensors")):
+        weight_map: dict[str, str] = {}
+        for shard in shards:
+            with safe_open(shard, "pt") as tensors:
+                weight_map |= dict.fromkeys(tensors.keys(), shard.name)
+        with tempfile.TemporaryDirectory() as name:
+            for file in folder.iterdir():
+                Path(name, file.name).symlink_to(file)
+            Path(name, INDEX).unlink(missing_ok=True)
+            Path(name, INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+            yield Path(name), shards
+    else:
+        yield folder, []
+
+
+def _check(model: Any, report: dict[str, Any]) -> None:
+    if missing := report["missing_keys"]:
+        raise LoadFailed(f"the checkpoint lacks the weights {name_some(missing)}")
+    if misshapen := report["mismatched_keys"]:
+        described = [f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in misshapen]
+        raise LoadFailed(f"weights do not have the shapes that config.json implies: {name_some(described)}")
+    if {"cpu", "disk"} & set(getattr(model, "hf_device_map", {}).values()):
+        raise LoadFailed("the weights do not fit on the replica's GPUs; raise `gpus`")
+    if unused := report["unexpected_keys"]:
+        logger.warning("The model has no use for the weights %s", name_some(unused))

@@ -1,0 +1,92 @@
+"""A checkpoint's tokenizer and processor."""
+
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer, TokenizersBackend
+
+from deployments.config import ModelSettings
+from deployments.loading.configs import base_folder, is_native
+from deployments.loading.failures import explaining, label
+from deployments.loading.files import descriptions, read_json
+from deployments.protocol.errors import LoadFailed
+
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm", "*.tiktoken")
+
+
+def load_tokenizer(settings: ModelSettings) -> Any:
+    if settings.tokenizer:
+        folders = [descriptions(settings.tokenizer, None, settings.trust_remote_code)]
+    else:
+        folders = _own_folders(settings)
+    # Without a vocabulary, transformers would hand back an empty tokenizer rather than fail.
+    if not (folder := _first_with(folders, _VOCABULARIES)):
+        source = label(settings.tokenizer or settings.source)
+        raise LoadFailed(f"'{source}' holds no tokenizer; name the repository or folder that does in `tokenizer`")
+    serialized = read_json(folder / "tokenizer.json")
+    remote = settings.trust_remote_code and not (serialized and is_native(folder))
+    with explaining("the tokenizer"):
+        if serialized and not remote and "auto_map" in read_json(folder / "tokenizer_config.json"):
+            return TokenizersBackend.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote)
+        # A class such as LlamaTokenizer rebuilds the pipeline its own way, which loses a byte-level one's whitespace.
+        if "ByteLevel" in str(serialized.get("decoder")) and not remote and not _is_byte_level(tokenizer):
+            return TokenizersBackend.from_pretrained(folder)
+        return tokenizer
+
+
+def load_processor(settings: ModelSettings) -> Any:
+    if not (folder := _first_with(_own_folders(settings), ("*processor_config.json",))):
+        raise LoadFailed(f"'{label(settings.source)}' holds no processor_config.json or preprocessor_config.json")
+    remote = settings.trust_remote_code and not is_native(folder)
+    overrides = {"tokenizer": load_tokenizer(settings)} if settings.tokenizer else {}
+    with explaining("the processor"):
+        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=remote, **overrides)
+        _configure(processor, settings.processor)
+    return processor
+
+
+def _configure(processor: Any, arguments: dict[str, Any]) -> None:
+    """An argument goes to the first part that has it; those under `video` go to the video processor alone.
+
+    Passing them to `from_pretrained` would drop a misspelt one, and give an image's `size` to videos too.
+    """
+    for key, value in arguments.items():
+        if key == "video":
+            for video_key, video_value in value.items():
+                _set_argument(processor, ["video_processor"], video_key, video_value)
+        else:
+            _set_argument(processor, ["image_processor", "video_processor"], key, value)
+
+
+def _set_argument(processor: Any, parts: list[str], key: str, value: Any) -> None:
+    known: list[str] = []
+    for name in parts:
+        if (part := getattr(processor, name, None)) is None:
+            continue
+        accepted = [*part.to_dict(), *getattr(part.valid_kwargs, "__annotations__", ())]
+        if key in accepted:
+            current = part.to_dict()
+            if key == "size" and isinstance(value, dict) and value.keys() <= dict(current.get(key) or {}).keys():
+                value = dict(current[key]) | value  # one edge alone keeps the other
+            setattr(processor, name, type(part).from_dict(current | {key: value}))
+            return
+        known += accepted
+    if key not in vars(processor):
+        nearest = get_close_matches(key, known, n=1)
+        raise LoadFailed(f"processor: unknown key '{key}'" + (f"; did you mean '{nearest[0]}'?" if nearest else ""))
+    setattr(processor, key, value)
+
+
+def _own_folders(settings: ModelSettings) -> list[Path]:
+    folder = descriptions(settings.source, settings.revision, settings.trust_remote_code)
+    return [folder, base_folder(folder, settings.trust_remote_code)]
+
+
+def _first_with(folders: list[Path], patterns: tuple[str, ...]) -> Path | None:
+    return next((folder for folder in folders if any(any(folder.glob(pattern)) for pattern in patterns)), None)
+
+
+def _is_byte_level(tokenizer: Any) -> bool:
+    return not tokenizer.is_fast or "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder)

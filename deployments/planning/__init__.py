@@ -1,0 +1,1 @@
+"""What each deployment asks Ray for, worked out without Ray."""

@@ -1,0 +1,62 @@
+"""The arithmetic of sharing GPUs. Ray places a share on one card, and several whole cards on one node."""
+
+import math
+from collections.abc import Sequence
+
+from deployments.planning.machine import Node
+
+WHOLE = 10_000  # Ray counts resources in ten-thousandths
+MOST_SHARES = 100  # of one card
+
+
+class Cards:
+    """What is still free of every card in a cluster."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = [(node.accelerator_type, [WHOLE] * node.gpus) for node in nodes]
+
+    def take(self, gpus: float, kind: str | None) -> bool:
+        """Reserves one replica's GPUs, if there is room."""
+        count, part = _split(gpus)
+        for cards in self._of_kind(kind):
+            roomy = [index for index, free in enumerate(cards) if free >= part]
+            if len(roomy) >= count:
+                for index in roomy[:count]:
+                    cards[index] -= part
+                return True
+        return False
+
+    def room_for(self, gpus: float, kind: str | None) -> int:
+        """How many more replicas would fit."""
+        count, part = _split(gpus)
+        return sum(sum(free // part for free in cards) // count for cards in self._of_kind(kind))
+
+    def equal_share(self, replicas: int, kind: str | None) -> float:
+        """The largest 1/n of a card at which they all fit; a whole card if they must wait for more anyway."""
+        shares = (one_nth(n) for n in range(1, MOST_SHARES + 1))
+        return next((share for share in shares if self.room_for(share, kind) >= replicas), 1)
+
+    def _of_kind(self, kind: str | None) -> list[list[int]]:
+        return [cards for accelerator_type, cards in self._nodes if kind in (None, accelerator_type)]
+
+
+def one_nth(n: int) -> float:
+    """Rounded down, so that n of them fit on a card."""
+    return WHOLE // n / WHOLE
+
+
+def check_share(gpus: float | None) -> str | None:
+    """Advice on a share that does not divide a card: Ray cannot pool what is left over on several cards."""
+    if not gpus or gpus >= 1:
+        return None
+    fitting = WHOLE // _split(gpus)[1]
+    left = 1 - fitting * gpus
+    if left < 0.011:  # 0.33 is as good as a third
+        return None
+    choices = " or ".join(f"{one_nth(n):g}" + (f" (1/{n})" if n > 1 else "") for n in (fitting, fitting + 1))
+    return f"gpus: {gpus:g} leaves {left:.0%} of a card that no such replica can use; prefer a share of 1/n: {choices}"
+
+
+def _split(gpus: float) -> tuple[int, int]:
+    """How many cards, and how much of each."""
+    return math.ceil(gpus), max(1, round(min(gpus, 1) * WHOLE))

@@ -1,0 +1,169 @@
+"""What each deployment asks Ray for, and how it scales: a pure function of the settings and the nodes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from deployments.config import Autoscaling, ImageSettings, ModelSettings, Settings
+from deployments.planning.gpus import Cards, check_share
+from deployments.planning.machine import Node
+
+# A model's replica computes on all the cores of its node but reserves only this much, so that several models fit on
+# a laptop. Reserving something keeps it off a head node that offers no CPUs.
+NOMINAL_CPUS = 0.1
+MOST_HELPERS = 8  # replicas of the image pool, or of the ingress, unless the settings say more
+CORES_PER_HELPER = 8
+INGRESS_TARGET = 128  # requests in flight at one replica
+IMAGES_TARGET = 4
+HANDLER_TARGET = 2  # one call running and one waiting
+# Serve's own timing would take about a minute to answer a burst.
+TIMING = {"upscale_delay_s": 5, "look_back_period_s": 10, "metrics_interval_s": 2}
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One replica's resources, and the deployment's autoscaling in Serve's fields."""
+
+    autoscaling: dict[str, Any]
+    cpus: float = 0
+    gpus: float = 0
+    accelerator_type: str | None = None
+    one_per_node: bool = False
+
+    @property
+    def min_replicas(self) -> int:
+        return self.autoscaling["min_replicas"]
+
+    @property
+    def max_replicas(self) -> int:
+        return self.autoscaling["max_replicas"]
+
+    def describe(self) -> str:
+        parts = [f"{self.cpus:g} CPU"]
+        if self.gpus:
+            parts.append(f"{self.gpus:g} GPU" + (f" of type {self.accelerator_type}" if self.accelerator_type else ""))
+        return " and ".join(parts)
+
+    def fits(self, node: Node) -> bool:
+        right_type = self.accelerator_type in (None, node.accelerator_type)
+        return self.cpus <= node.cpus and self.gpus <= node.gpus and right_type
+
+
+@dataclass(frozen=True)
+class Plan:
+    device: str  # "cpu" or "cuda": what `auto` came to
+    ingress: Placement
+    images: Placement | None  # None without a vision model
+    models: dict[str, Placement]
+    warnings: tuple[str, ...]
+
+    def describe(self) -> Iterator[str]:
+        for name, placement in {"ingress": self.ingress, "images": self.images, **self.models}.items():
+            if placement:
+                fewest, most = placement.min_replicas, placement.max_replicas
+                replicas = f"{fewest} to {most} replicas" if fewest < most else f"{most} replica{'s' * (most > 1)}"
+                yield f"{name}: {replicas} with {placement.describe()}"
+
+
+def plan(settings: Settings, nodes: Sequence[Node]) -> Plan:
+    use_gpus = settings.device == "cuda" or (settings.device == "auto" and any(node.gpus for node in nodes))
+    on_gpus = {name: model for name, model in settings.models.items() if use_gpus and model.gpus != 0}
+    on_cpus = {name: model for name, model in settings.models.items() if name not in on_gpus}
+    nominal = _nominal_cpus(settings, nodes)
+    gpu_models, crowded_out = _place_on_gpus(on_gpus, nodes, nominal)
+    placed = gpu_models | _place_on_cpus(on_cpus, nodes, nominal)
+    models = {name: placed[name] for name in settings.models}
+
+    helpers = max(1, min(MOST_HELPERS, int(sum(node.cpus for node in nodes) // CORES_PER_HELPER)))
+    batched = sum(model.max_batch * models[name].max_replicas for name, model in settings.models.items())
+    ingress_replicas = min(helpers, math.ceil(batched / INGRESS_TARGET))
+    ingress = Placement(_autoscaling(settings.ingress.autoscaling, INGRESS_TARGET, ingress_replicas))
+    images = None
+    if any(model.family == "vision" for model in settings.models.values()):
+        images = Placement(_autoscaling(settings.images.autoscaling, IMAGES_TARGET, helpers), settings.images.cpus or 0)
+
+    warnings = [f"{name}: {advice}" for name, model in on_gpus.items() if (advice := check_share(model.gpus))]
+    for name, placement in {"images": images, **models}.items():
+        if placement and not any(placement.fits(node) for node in nodes):
+            warnings.append(f"{name}: no node has {placement.describe()}, so it cannot start until one joins")
+        elif name in crowded_out:
+            warnings.append(f"{name}: the GPUs have no room for all its replicas beside the other models")
+    return Plan("cuda" if use_gpus else "cpu", ingress, images, models, tuple(warnings))
+
+
+def _place_on_gpus(
+    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float
+) -> tuple[dict[str, Placement], set[str]]:
+    """Also returns the models that are always awake and yet find no room."""
+    cards = Cards(nodes)
+    shares: dict[str, float] = {}
+    crowded_out = set()
+    # Stated shares first, those that never sleep before the rest, and large ones before small ones.
+    order = sorted(models, key=lambda name: (models[name].autoscaling.min_replicas == 0, -(models[name].gpus or 0)))
+    unstated = [name for name in order if models[name].gpus is None]
+
+    def reserve(name: str, share: float) -> None:
+        model = models[name]
+        shares[name] = share
+        if not all(cards.take(share, model.accelerator_type) for _ in range(model.autoscaling.at_least)):
+            crowded_out.add(name)
+
+    for name in order:
+        if share := models[name].gpus:
+            reserve(name, share)
+    # Models that need one type of card divide those cards before the others divide what is left.
+    for kind in sorted({models[name].accelerator_type for name in unstated}, key=lambda kind: (kind is None, kind)):
+        group = [name for name in unstated if models[name].accelerator_type == kind]
+        equal = cards.equal_share(sum(models[name].autoscaling.at_least for name in group), kind)
+        for name in group:
+            reserve(name, equal)
+
+    placements = {}
+    for name, model in models.items():
+        most = model.autoscaling.at_least + cards.room_for(shares[name], model.accelerator_type)
+        cpus = nominal if model.cpus is None else model.cpus
+        placements[name] = Placement(_model_autoscaling(model, most), cpus, shares[name], model.accelerator_type)
+    return placements, {name for name in crowded_out if placements[name].min_replicas}
+
+
+def _place_on_cpus(models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float) -> dict[str, Placement]:
+    """A second replica helps only on cores that no other replica computes on, so never on a single machine."""
+    cores = [node.cpus for node in nodes if node.cpus >= 1 and not node.gpus]
+    cores = cores if len(cores) > 1 else []
+    spare_nodes = max(0, len(cores) - sum(model.autoscaling.at_least for model in models.values()))
+    busy = sum(model.autoscaling.at_least * (model.cpus or max(cores, default=0)) for model in models.values())
+    placements = {}
+    for name, model in models.items():
+        room = int(max(0, sum(cores) - busy) // math.ceil(model.cpus)) if model.cpus else spare_nodes
+        placements[name] = Placement(
+            _model_autoscaling(model, model.autoscaling.at_least + room),
+            cpus=nominal if model.cpus is None else model.cpus,
+            one_per_node=not model.cpus and room > 0 and model.autoscaling.max_replicas is None,
+        )
+    return placements
+
+
+def _nominal_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
+    """Little enough that a reservation which nobody asked for never keeps a replica from starting."""
+    total = sum(node.cpus for node in nodes)
+    if not total:
+        return NOMINAL_CPUS
+    sections: list[ModelSettings | ImageSettings] = [*settings.models.values(), settings.images]
+    stated = sum((section.cpus or 0) * section.autoscaling.at_least for section in sections)
+    replicas = sum(model.autoscaling.max_replicas or model.autoscaling.at_least for model in settings.models.values())
+    return min(NOMINAL_CPUS, math.floor(max(0, total - stated) / replicas * 1000) / 1000)
+
+
+def _model_autoscaling(model: ModelSettings, most: int) -> dict[str, Any]:
+    # Growing before the batch is full leaves the new replica time to load.
+    target = HANDLER_TARGET if model.family == "handler" else max(1, 0.75 * model.max_batch)
+    return _autoscaling(model.autoscaling, target, most)
+
+
+def _autoscaling(stated: Autoscaling, target: float, most: int) -> dict[str, Any]:
+    defaults = {"min_replicas": 1, "max_replicas": max(most, stated.at_least), "target_ongoing_requests": target}
+    merged = TIMING | defaults | stated.model_dump(exclude_none=True)
+    if stated.metrics_interval_s is None:  # Serve wants at least one report within the period
+        merged["metrics_interval_s"] = min(merged["metrics_interval_s"], merged["look_back_period_s"] / 2)
+    return merged

@@ -1,0 +1,39 @@
+"""What crosses processes: one request type on the way in, one event type on the way out, and typed errors."""
+
+from deployments.protocol.backend import Backend
+from deployments.protocol.events import Event, Finish, FinishReason, Span, Token, ToolCall
+from deployments.protocol.requests import (
+    Chat,
+    Grammar,
+    HandlerCall,
+    Media,
+    MediaKind,
+    MediaSource,
+    Message,
+    Prepared,
+    Request,
+)
+from deployments.protocol.status import EngineLoad, ModelInfo, ModelStatus, State
+
+__all__ = [
+    "Backend",
+    "Chat",
+    "EngineLoad",
+    "Event",
+    "Finish",
+    "FinishReason",
+    "Grammar",
+    "HandlerCall",
+    "Media",
+    "MediaKind",
+    "MediaSource",
+    "Message",
+    "ModelInfo",
+    "ModelStatus",
+    "Prepared",
+    "Request",
+    "Span",
+    "State",
+    "Token",
+    "ToolCall",
+]

@@ -1,0 +1,23 @@
+"""The boundary between the HTTP API and the models."""
+
+from collections.abc import AsyncGenerator
+from typing import Protocol
+
+from deployments.protocol.events import Event, Span
+from deployments.protocol.requests import HandlerCall, MediaSource, Request
+from deployments.protocol.status import ModelStatus
+
+
+class Backend(Protocol):
+    """All that the API needs of the models. Failures are those of errors.py."""
+
+    def generate(self, model: str, request: Request, media: list[MediaSource]) -> AsyncGenerator[list[Event], None]:
+        """`media` is in the order of its parts in the messages. Closing the generator cancels the request."""
+
+    async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]: ...
+
+    async def call_handler(self, model: str, call: HandlerCall) -> bytes:
+        """Returns JSON."""
+
+    async def status(self, model: str) -> ModelStatus:
+        """Quick, and never wakes the model."""

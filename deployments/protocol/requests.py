@@ -1,0 +1,85 @@
+"""What a model is asked, whichever dialect the caller spoke."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from deployments.protocol.parameters import Parameters
+
+MediaKind = Literal["image", "video"]
+Route = Literal["huggingface", "completions", "chat"]
+
+# {"role", "content", and perhaps "tool_calls", "tool_call_id", "name", "reasoning_content"}, as OpenAI spells them.
+# `content` is a string, None, or a list of {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class MediaSource:
+    """An image or a video as the caller sent it: a URL, a data URI, bare base64, raw bytes, or a video's frames."""
+
+    kind: MediaKind
+    reference: str | bytes | tuple[str, ...]
+    fps: float | None = None  # for a list of frames, their rate; for a file, the rate to sample at
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a video after the model's processor."""
+
+    kind: MediaKind
+    digest: bytes  # of the content and of all else that shapes `tensors`
+    replacement: str  # the text that takes the place of the processor's placeholder in the prompt
+    tensors: dict[str, np.ndarray]  # the processor's output for this item alone, less the text's tensors
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What the ingress passes on. The pixels go from the pool to the model through Ray's object store."""
+
+    digests: tuple[bytes, ...]
+    media: Any  # an ObjectRef to list[Media]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)  # {"type": "function", "function": {...}}
+    tool_choice: Literal["none", "auto", "required"] = "auto"
+    forced_tool: str | None = None  # with "required": the one tool to call
+    parallel_tool_calls: bool = True
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    structured: bool = True  # False leaves thinking and tool calls in the text
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json", "regex"]
+    value: dict[str, Any] | str  # a JSON schema, or a regular expression
+
+
+@dataclass(frozen=True)
+class Request:
+    """One prompt, validated."""
+
+    prompt: str | list[int] | Chat
+    parameters: Parameters = field(default_factory=Parameters)
+    route: Route = "huggingface"  # decides the parameters that nothing else sets
+    n: int = 1
+    stream: bool = False
+    grammar: Grammar | None = None
+    logprobs: int | None = None  # how many alternatives to list; None computes no log-probabilities
+    echo: bool = False  # report the prompt's tokens, with their log-probabilities if `logprobs` is set
+    truncate: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    add_special_tokens: bool = True  # for a string prompt
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class HandlerCall:
+    """A body for a repository's handler.py: parsed JSON, or the bytes of an image or a sound."""
+
+    kind: Literal["json", "image", "audio"]
+    body: Any

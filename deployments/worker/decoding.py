@@ -1,0 +1,168 @@
+"""Settles how a request is decoded: its own parameters over the model's `defaults` over generation_config.json."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from deployments.protocol import Request
+from deployments.protocol.errors import ContextTooLong, InvalidRequest
+from deployments.protocol.parameters import Parameters
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-4  # a temperature
+_NEW_TOKENS = {"huggingface": 256, "completions": 16}  # a chat gets the rest of the context
+_UNSUPPORTED = (
+    *("guidance_scale", "sequence_bias", "exponential_decay_length_penalty", "top_h", "penalty_alpha"),
+    *("watermarking_config", "dola_layers", "force_words_ids", "diversity_penalty", "max_time", "token_healing"),
+)
+_TOKEN_FIELDS = (
+    *("logit_bias", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+    *("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    parameters: Parameters
+    sampled: bool
+    max_new_tokens: int
+    eos_ids: frozenset[int]
+    vocab_size: int  # a model may have more rows than its tokenizer has tokens; those are never chosen
+    logprobs: int | None = None
+
+    @property
+    def beams(self) -> int:
+        return self.parameters.num_beams or 1
+
+    @property
+    def bad_words(self) -> list[list[int]]:
+        """As in `generate`, an end token alone cannot be banned this way."""
+        words = self.parameters.bad_words_ids or ()
+        return [list(word) for word in words if len(word) > 1 or word[0] not in self.eos_ids]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What one model brings to the decision."""
+
+    defaults: Parameters
+    checkpoint: Parameters
+    eos_ids: frozenset[int]
+    vocab_size: int
+    context: int
+    encoder_decoder: bool
+    new_tokens_limit: int
+
+    @property
+    def effective_defaults(self) -> Parameters:
+        return _merge(self.checkpoint, self.defaults)
+
+    def prompt_room(self, request: Request) -> int:
+        """The longest prompt that leaves room for the reply: all of a stated length, else up to half the context."""
+        if self.encoder_decoder:
+            return self.context
+        unstated = _either(self.effective_defaults.max_new_tokens, _NEW_TOKENS.get(request.route), 1)
+        return max(self.context - _either(request.parameters.max_new_tokens, min(unstated, self.context // 2)), 1)
+
+    def settle(self, request: Request, prompt_tokens: int) -> Decoding:
+        parameters = _merge(self.checkpoint, self.defaults, request.parameters)
+        for name in _TOKEN_FIELDS:
+            if beyond := [token for token in token_ids(getattr(parameters, name)) if token >= self.vocab_size]:
+                raise InvalidRequest(f"{name}: token {beyond[0]} is not in the vocabulary of {self.vocab_size}", name)
+        decoding = Decoding(
+            parameters,
+            sampled=self._is_sampled(request) and _either(parameters.temperature, 1) >= _GREEDY_BELOW,
+            max_new_tokens=self._new_tokens(request, prompt_tokens),
+            eos_ids=self.eos_ids if parameters.eos_token_id is None else frozenset(token_ids(parameters.eos_token_id)),
+            vocab_size=self.vocab_size,
+            logprobs=request.logprobs,
+        )
+        if (least := request.parameters.min_new_tokens or 0) > decoding.max_new_tokens:
+            message = f"min_new_tokens is {least}, but at most {decoding.max_new_tokens} tokens may be generated"
+            raise InvalidRequest(message, "min_new_tokens")
+        if decoding.beams > 1:
+            _check_beams(request, decoding)
+        return decoding
+
+    def _is_sampled(self, request: Request) -> bool:
+        asked, defaults, checkpoint = request.parameters, self.defaults, self.checkpoint
+        if request.route == "huggingface":
+            implied = any(value is not None for value in (asked.temperature, asked.top_p, asked.top_k))
+            return _either(asked.do_sample, defaults.do_sample, implied or None, checkpoint.do_sample, False)
+        by_request, by_default = (layer.temperature is not None or None for layer in (asked, defaults))
+        return _either(asked.do_sample, by_request, defaults.do_sample, by_default, checkpoint.do_sample, True)
+
+    def _new_tokens(self, request: Request, prompt_tokens: int) -> int:
+        """A length that the request states must fit; any other gives way to the context."""
+        used = 1 if self.encoder_decoder else prompt_tokens  # an encoder's prompt leaves the decoder its whole context
+        room = self.context - used
+        stated, *others = (_length(layer, used) for layer in (request.parameters, self.defaults, self.checkpoint))
+        if prompt_tokens > self.context or _either(stated, 1) > room:
+            raise ContextTooLong(
+                f"this model's maximum context length is {self.context} tokens, but the prompt has {prompt_tokens}"
+                + (f" and {stated} more were asked for" if stated else "")
+            )
+        if stated is None:
+            wanted = _either(
+                *(length for length in others if length and length > 0), _NEW_TOKENS.get(request.route), room
+            )
+            return min(max(wanted, request.parameters.min_new_tokens or 0), room, self.new_tokens_limit)
+        if stated <= 0 and request.parameters.max_new_tokens is None:
+            raise InvalidRequest(f"max_length leaves no room after the prompt's {used} tokens", "max_length")
+        if stated > self.new_tokens_limit:
+            message = f"{stated} new tokens are over the limit of {self.new_tokens_limit} (limits.new_tokens)"
+            raise InvalidRequest(message, "max_new_tokens")
+        return stated
+
+
+def checkpoint_parameters(stated: dict[str, Any]) -> Parameters:
+    """Reads what a generation_config.json states, and warns of all in it that will have no effect."""
+    accepted = {}
+    for key, value in stated.items():
+        name = "stop" if key == "stop_strings" else key
+        if name == "eos_token_id":  # joined with the tokenizer's and the config's, in Rules.eos_ids
+            continue
+        if name in Parameters.model_fields:
+            try:
+                checked = Parameters.model_validate(
+                    {name: [value] if name == "stop" and isinstance(value, str) else value}
+                )
+                accepted[name] = getattr(checked, name)
+            except ValidationError:
+                logger.warning("generation_config.json: %s = %r is out of range, and is not applied", key, value)
+        elif key in _UNSUPPORTED and value:
+            logger.warning("generation_config.json: %s is not supported, and is not applied", key)
+    return Parameters(**accepted)
+
+
+def token_ids(value: Any) -> list[int]:
+    """The ids in None, an id, or any nesting of them."""
+    if value is None or isinstance(value, int):
+        return [] if value is None else [value]
+    return [token for each in value for token in token_ids(each)]
+
+
+def _check_beams(request: Request, decoding: Decoding) -> None:
+    if request.n > decoding.beams:
+        raise InvalidRequest(f"beam search with {decoding.beams} beams cannot return {request.n} sequences", "n")
+    for name in ("frequency_penalty", "presence_penalty", "ignore_eos"):
+        if getattr(decoding.parameters, name):
+            raise InvalidRequest(f"{name} does not work with beam search; set num_beams to 1", name)
+
+
+def _length(parameters: Parameters, used: int) -> int | None:
+    if parameters.max_new_tokens is None and parameters.max_length is not None:
+        return parameters.max_length - used
+    return parameters.max_new_tokens
+
+
+def _merge(*layers: Parameters) -> Parameters:
+    """Later layers win."""
+    return Parameters.model_construct(**{key: value for layer in layers for key, value in layer if value is not None})
+
+
+def _either(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
