@@ -9,7 +9,7 @@ from ray.serve.exceptions import RayServeException
 
 from deployments.config import ConfigError, Settings, parse_settings
 from deployments.families.generative import HandlerModel, Model
-from deployments.image_pool import Images
+from deployments.image_pool import ImagePool
 from deployments.ingress import Ingress
 from deployments.loading.requirements import read_requirements
 from deployments.planning.machine import Node
@@ -46,7 +46,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     images = None
     if planned.images:
         options = _options("images", settings, planned.images, away_from_gpus(nodes))
-        images = serve.deployment(Images, **options, max_ongoing_requests=IMAGES_REQUESTS).bind(settings)
+        images = serve.deployment(ImagePool, **options, max_ongoing_requests=IMAGES_REQUESTS).bind(settings)
     # Nobody can retry for a lost ingress, so a single one lives on the node that the cluster cannot lose anyway.
     where = away_from_gpus(nodes, prefer_head=planned.ingress.max_replicas == 1)
     options = _options("ingress", settings, planned.ingress, where)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from deployments.architectures.patching import replaced
-from deployments.engine.attention.reference import Attention, Group, Scoring, attend
-from deployments.engine.encoder_cache import Encodings
+from deployments.engine.attention.reference import Attention, AttentionOptions, Group, attend
+from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.runner import Runner
 from deployments.engine.step import Step
 
@@ -17,7 +17,7 @@ class DeepseekRunner(Runner):
     traceable = False
     latent = True
 
-    def __init__(self, model: Any, encodings: Encodings) -> None:
+    def __init__(self, model: Any, encodings: EncoderCache) -> None:
         super().__init__(model, encodings)
         self._layers = [layer.self_attn for layer in model.model.layers]
 
@@ -46,11 +46,13 @@ class DeepseekRunner(Runner):
             history = group.gather(attention.pool.keys[module.layer_idx])
             selected = group.select(queries)
             way = _folded if selected.shape[2] == 1 else _expanded
-            results.append(way(module, selected, history, group, Scoring(options["scaling"])))
+            results.append(way(module, selected, history, group, AttentionOptions(options["scaling"])))
         return torch.cat(results)
 
 
-def _folded(module: Any, queries: torch.Tensor, history: torch.Tensor, group: Group, scoring: Scoring) -> torch.Tensor:
+def _folded(
+    module: Any, queries: torch.Tensor, history: torch.Tensor, group: Group, scoring: AttentionOptions
+) -> torch.Tensor:
     """For decoding: moves the expansion from the whole history to the one query and its result."""
     widths = [module.qk_nope_head_dim, module.v_head_dim]
     to_keys, to_values = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1)).split(widths, dim=1)
@@ -62,7 +64,7 @@ def _folded(module: Any, queries: torch.Tensor, history: torch.Tensor, group: Gr
 
 
 def _expanded(
-    module: Any, queries: torch.Tensor, history: torch.Tensor, group: Group, scoring: Scoring
+    module: Any, queries: torch.Tensor, history: torch.Tensor, group: Group, scoring: AttentionOptions
 ) -> torch.Tensor:
     """For a prompt, whose many queries repay the expansion."""
     latents, rotary = history.split([module.kv_lora_rank, module.qk_rope_head_dim], dim=-1)

@@ -11,7 +11,7 @@ import torch
 
 from deployments.architectures.patching import replaced
 from deployments.architectures.vision import QwenVisionRunner
-from deployments.engine.encoder_cache import Encodings
+from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.runner import Runner
 from deployments.engine.step import Step
 
@@ -56,7 +56,7 @@ class Qwen3_5TextRunner(Runner):
     stateful = True
     traceable = False
 
-    def __init__(self, model: Any, encodings: Encodings) -> None:
+    def __init__(self, model: Any, encodings: EncoderCache) -> None:
         super().__init__(model, encodings)
         self._layers = [module.linear_attn for module in model.modules() if hasattr(module, "linear_attn")]
 

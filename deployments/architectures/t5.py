@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from deployments.engine.attention.reference import Attention, Scoring
+from deployments.engine.attention.reference import Attention, AttentionOptions
 from deployments.engine.runner import Runner
 from deployments.engine.sequence import Sequence
 
@@ -45,8 +45,10 @@ class T5Runner(Runner):
         options: dict[str, Any],
     ) -> torch.Tensor:
         if module.is_causal:
-            return attention.own(module.layer_idx, queries, keys, values, Scoring(1.0, bias=options["distance_bias"]))
-        return attention.cross(module.layer_idx, queries, Scoring(1.0))
+            return attention.self_attention(
+                module.layer_idx, queries, keys, values, AttentionOptions(1.0, bias=options["distance_bias"])
+            )
+        return attention.cross_attention(module.layer_idx, queries, AttentionOptions(1.0))
 
     def reference(self, sequence: Sequence) -> torch.Tensor:
         source, tokens = (self.tensor(np.array([ids])) for ids in (sequence.source, sequence.tokens))

@@ -18,7 +18,7 @@ _CPU_TILES = 2  # encoded together; more only spill out of the processor's cache
 
 
 @dataclass
-class Seen:
+class EncodedMedia:
     embeddings: list[tuple[PlacedMedia, torch.Tensor]]  # [its placeholders, hidden]
     positions: np.ndarray | None = None  # [3, prompt], where a model has three axes
 
@@ -28,7 +28,7 @@ class VisionRunner(Runner):
 
     def prepare(self, sequence: Sequence) -> None:
         needed = [placed for placed in sequence.media if placed.positions[-1] >= sequence.computed]
-        seen = Seen([])
+        seen = EncodedMedia([])
         for placed in needed:
             encoded = self.encodings.get(placed.media.digest, partial(self._encode, placed.media))
             if len(encoded) != len(placed.positions):

@@ -7,9 +7,9 @@ from torch.utils._pytree import tree_leaves
 
 from deployments.config import MEGABYTE, ModelSettings
 from deployments.engine import self_check
-from deployments.engine.kv_cache.allocator import Pages
+from deployments.engine.kv_cache.allocator import PageAllocator
 from deployments.engine.kv_cache.sizing import pool_tokens, remembered_tokens
-from deployments.engine.kv_cache.storage import Pool
+from deployments.engine.kv_cache.storage import KVCache
 from deployments.engine.runner import Runner, Unbatchable
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.sequence import Chunk
@@ -32,11 +32,11 @@ def start_batching(runner: Runner, settings: ModelSettings, context: int, gpu_sh
     on_cpu = runner.device.type == "cpu"
     page_size = settings.page_size or (16 if on_cpu else 256)
     reserved = self_check.reserved_pages(page_size)
-    sequence = self_check.cast(runner, page_size)[0]
+    sequence = self_check.sample_sequences(runner, page_size)[0]
     try:
-        shapes = runner.survey(sequence)
-        runner.pool = Pool.allocate(shapes, reserved, page_size)
-        logits = self_check.rehearse(runner)
+        shapes = runner.profile_kv_specs(sequence)
+        runner.pool = KVCache.allocate(shapes, reserved, page_size)
+        logits = self_check.packed_logits(runner)
         if not self_check.agree(logits, self_check.reference(runner), runner.dtype):
             raise Unbatchable("packed steps do not give the logits of its own forward pass")
     except (Unbatchable, torch.OutOfMemoryError):
@@ -57,12 +57,12 @@ def start_batching(runner: Runner, settings: ModelSettings, context: int, gpu_sh
         pages = min(pages, 4 * sides * settings.max_batch * -(-context // page_size))
     if pages < sides:
         raise LoadFailed("no memory is left for keys and values: raise `cache_mb` or `gpus`, or lower `max_batch`")
-    runner.pool = Pool.allocate(shapes, reserved + pages, page_size)
+    runner.pool = KVCache.allocate(shapes, reserved + pages, page_size)
     keep = None
     if on_cpu and settings.cache_mb is None:  # or old prefixes would in time claim the whole pool's memory
         keep = remembered_tokens(shapes, runner.model.get_memory_footprint()) // page_size
     scheduler = Scheduler(
-        Pages(range(reserved, reserved + pages), page_size, keep),
+        PageAllocator(range(reserved, reserved + pages), page_size, keep),
         max_batch=settings.max_batch,
         step_tokens=settings.step_tokens or (256 if on_cpu else 4096),
         snapshots=snapshots,

@@ -6,7 +6,7 @@ import torch
 from cachetools import LRUCache
 
 
-class Encodings:
+class EncoderCache:
     def __init__(self, max_bytes: int = 0) -> None:
         self.hits = 0
         self.misses = 0

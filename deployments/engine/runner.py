@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from transformers import AttentionInterface, PreTrainedConfig
 
-from deployments.engine.attention.reference import Attention, Group, Scoring
-from deployments.engine.encoder_cache import Encodings
-from deployments.engine.kv_cache.storage import LayerShape, Pool
+from deployments.engine.attention.reference import Attention, AttentionOptions, Group
+from deployments.engine.encoder_cache import EncoderCache
+from deployments.engine.kv_cache.storage import KVCache, KVSpec
 from deployments.engine.sequence import Chunk, Sequence
 from deployments.engine.step import Step, pack
 
@@ -40,9 +40,9 @@ class Runner:
     traceable = True  # `forward` depends on the step's tensors alone, so it can be compiled or captured
     latent = False  # the pool holds something other than keys and values, which only plain attention can read
 
-    pool: Pool
+    pool: KVCache
 
-    def __init__(self, model: Any, encodings: Encodings) -> None:
+    def __init__(self, model: Any, encodings: EncoderCache) -> None:
         self.model = model
         self.encodings = encodings
         self.config = model.config.get_text_config(decoder=True)
@@ -69,20 +69,20 @@ class Runner:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     def eager(self, step: Step) -> torch.Tensor:
-        return self.traverse(step, self.attention(self.pool, step))
+        return self.run_model(step, self.attention(self.pool, step))
 
-    def traverse(self, step: Step, attention: Attention) -> torch.Tensor:
+    def run_model(self, step: Step, attention: Attention) -> torch.Tensor:
         with self.packed(step):
             return self.forward(step.tensors, use_cache=False, attend=partial(self.attend, attention))
 
-    def survey(self, sequence: Sequence) -> dict[int, LayerShape]:
+    def profile_kv_specs(self, sequence: Sequence) -> dict[int, KVSpec]:
         """Runs one token with no pool, to see what each layer stores, and where."""
         step = self.step([Chunk(sequence, 0, 1)])
-        survey = _Survey(Pool({}, {}), step)
-        self.traverse(step, survey)
-        if not survey.shapes:
+        profile_kv_specs = _KVSpecProbe(KVCache({}, {}), step)
+        self.run_model(step, profile_kv_specs)
+        if not profile_kv_specs.shapes:
             raise Unbatchable("it does not use transformers' attention interface")
-        return survey.shapes
+        return profile_kv_specs.shapes
 
     # What follows is for a family to override.
 
@@ -126,13 +126,13 @@ class Runner:
         values: torch.Tensor,
         options: dict[str, Any],
     ) -> torch.Tensor:
-        scoring = Scoring(
+        scoring = AttentionOptions(
             scale=options.get("scaling") or queries.shape[-1] ** -0.5,
             window=self._window(module.layer_idx, options),
             softcap=options.get("softcap"),
             sinks=options.get("s_aux"),
         )
-        return attention.own(module.layer_idx, queries, keys, values, scoring)
+        return attention.self_attention(module.layer_idx, queries, keys, values, scoring)
 
     def reference(self, sequence: Sequence) -> torch.Tensor:
         """Every token's logits from transformers' own forward pass."""
@@ -148,13 +148,13 @@ class Runner:
         return options.get("sliding_window")
 
 
-class _Survey(Attention):
-    def __init__(self, pool: Pool, step: Step) -> None:
+class _KVSpecProbe(Attention):
+    def __init__(self, pool: KVCache, step: Step) -> None:
         super().__init__(pool, step)
-        self.shapes: dict[int, LayerShape] = {}
+        self.shapes: dict[int, KVSpec] = {}
 
-    def own(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    def self_attention(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
     ) -> torch.Tensor:
         self.store(layer, keys, values)
         return queries.new_zeros(*queries.shape[:2], values.shape[2])
@@ -162,8 +162,8 @@ class _Survey(Attention):
     def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> list[Group]:
         if layer in self.shapes:
             raise Unbatchable("it attends more than once in a layer")
-        self.shapes[layer] = LayerShape(keys.shape[1], keys.shape[2], values.shape[2], values.dtype, keys.device)
+        self.shapes[layer] = KVSpec(keys.shape[1], keys.shape[2], values.shape[2], values.dtype, keys.device)
         return []
 
-    def cross(self, layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
         return torch.zeros_like(queries)

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from deployments.engine.kv_cache.allocator import Pages
-from deployments.engine.kv_cache.prefix_cache import Prefixes
+from deployments.engine.kv_cache.allocator import PageAllocator
+from deployments.engine.kv_cache.prefix_cache import PrefixCache
 from deployments.engine.sequence import Chunk, Sequence
 
 # A scored token needs a whole row of logits, so a step takes few of them whatever its budget.
@@ -16,13 +16,13 @@ class Scheduler:
     A sequence must fit in the pool alone; then the oldest always advances, and so every sequence ends.
     """
 
-    def __init__(self, pages: Pages, *, max_batch: int, step_tokens: int, snapshots: int | None = None) -> None:
+    def __init__(self, pages: PageAllocator, *, max_batch: int, step_tokens: int, snapshots: int | None = None) -> None:
         self.pages = pages
         self.max_batch = max_batch
         self.step_tokens = step_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self._prefixes = Prefixes(pages, snapshots)
+        self._prefixes = PrefixCache(pages, snapshots)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)

@@ -23,7 +23,7 @@ def reserved_pages(page_size: int) -> int:
     return 4 * -(-_LENGTH // page_size)
 
 
-def cast(runner: Runner, page_size: int) -> list[Sequence]:
+def sample_sequences(runner: Runner, page_size: int) -> list[Sequence]:
     """Two sequences on the reserved pages."""
     rng, share = random.Random(0), reserved_pages(page_size) // 4
     # Low ids are ordinary text in most vocabularies; the placeholders of media sit at the far end.
@@ -39,9 +39,9 @@ def cast(runner: Runner, page_size: int) -> list[Sequence]:
     return sequences
 
 
-def rehearse(runner: Runner) -> torch.Tensor:
+def packed_logits(runner: Runner) -> torch.Tensor:
     """The logits of all tokens of both sequences, from packed steps."""
-    sequences = cast(runner, runner.pool.page_size)
+    sequences = sample_sequences(runner, runner.pool.page_size)
     for sequence in sequences:
         runner.prepare(sequence)
     logits: list[list[torch.Tensor]] = [[], []]
@@ -53,7 +53,7 @@ def rehearse(runner: Runner) -> torch.Tensor:
 
 
 def reference(runner: Runner) -> torch.Tensor:
-    return torch.cat([runner.reference(sequence) for sequence in cast(runner, runner.pool.page_size)])
+    return torch.cat([runner.reference(sequence) for sequence in sample_sequences(runner, runner.pool.page_size)])
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:

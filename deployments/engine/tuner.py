@@ -38,12 +38,12 @@ class Tuner:
         """Gives the runner these attributes if the rehearsal comes out the same with them, and warns if not."""
         runner = self.runner
         before = {name: getattr(runner, name) for name in parts}
-        expected = self.between_steps(lambda: self_check.rehearse(runner))
+        expected = self.between_steps(lambda: self_check.packed_logits(runner))
 
         def attempt() -> None:
             vars(runner).update(parts)
             try:
-                if not self_check.agree(self_check.rehearse(runner), expected, runner.dtype):
+                if not self_check.agree(self_check.packed_logits(runner), expected, runner.dtype):
                     raise ArithmeticError("its logits differ from those of the plain path")
             except Exception:
                 vars(runner).update(before)

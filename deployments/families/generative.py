@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 from deployments.config import ModelSettings, Settings
 from deployments.planning.machine import limit_spinning, usable_cores
-from deployments.protocol import Event, HandlerCall, ModelInfo, Prepared, Request, Span
+from deployments.protocol import Event, HandlerCall, ModelInfo, PreparedMedia, Request, Span
 from deployments.protocol.errors import LoadFailed, ModelyardError, Unavailable
 from deployments.serving.garbage import collect_regularly
 from deployments.serving.logs import log_through_serve
@@ -49,7 +49,7 @@ class Model:
         self._collecting = asyncio.create_task(collect_regularly())
 
     async def stream(
-        self, request: Request, prepared: Prepared | None
+        self, request: Request, prepared: PreparedMedia | None
     ) -> AsyncGenerator[list[Event] | ModelyardError, None]:
         try:
             async with aclosing(self._generate(request, prepared)) as batches:
@@ -58,7 +58,7 @@ class Model:
         except ModelyardError as error:
             yield error
 
-    async def complete(self, request: Request, prepared: Prepared | None) -> list[Event] | ModelyardError:
+    async def complete(self, request: Request, prepared: PreparedMedia | None) -> list[Event] | ModelyardError:
         try:
             async with aclosing(self._generate(request, prepared)) as batches:
                 return [event async for events in batches for event in events]
@@ -80,7 +80,7 @@ class Model:
             logger.critical("%s: this replica failed its health check and exits: %s", self._name, error)
             os._exit(1)
 
-    async def _generate(self, request: Request, prepared: Prepared | None) -> AsyncGenerator[list[Event], None]:
+    async def _generate(self, request: Request, prepared: PreparedMedia | None) -> AsyncGenerator[list[Event], None]:
         media = await prepared.media if prepared else ()
         try:
             async with aclosing(self._worker.generate(request, media)) as batches:

@@ -9,7 +9,7 @@ WHOLE = 10_000  # Ray counts resources in ten-thousandths
 MOST_SHARES = 100  # of one card
 
 
-class Cards:
+class FreeGpus:
     """What is still free of every card in a cluster."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments.config import Autoscaling, ImageSettings, ModelSettings, Settings
-from deployments.planning.gpus import Cards, check_share
+from deployments.planning.gpus import FreeGpus, check_share
 from deployments.planning.machine import Node
 
 # A model's replica computes on all the cores of its node but reserves only this much, so that several models fit on
@@ -96,7 +96,7 @@ def _place_on_gpus(
     models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float
 ) -> tuple[dict[str, Placement], set[str]]:
     """Also returns the models that are always awake and yet find no room."""
-    cards = Cards(nodes)
+    cards = FreeGpus(nodes)
     shares: dict[str, float] = {}
     crowded_out = set()
     # Stated shares first, those that never sleep before the rest, and large ones before small ones.

@@ -10,7 +10,7 @@ from deployments.protocol.requests import (
     MediaKind,
     MediaSource,
     Message,
-    Prepared,
+    PreparedMedia,
     Request,
 )
 from deployments.protocol.status import EngineLoad, ModelInfo, ModelStatus, State
@@ -30,7 +30,7 @@ __all__ = [
     "Message",
     "ModelInfo",
     "ModelStatus",
-    "Prepared",
+    "PreparedMedia",
     "Request",
     "Span",
     "State",

@@ -35,7 +35,7 @@ class Media:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedMedia:
     """What the ingress passes on. The pixels go from the pool to the model through Ray's object store."""
 
     digests: tuple[bytes, ...]

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ray.serve.handle import DeploymentHandle
 
 from deployments.config import Settings
-from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Prepared, Request, Span
+from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, PreparedMedia, Request, Span
 from deployments.protocol.errors import Unavailable
 from deployments.serving.metrics import RequestMetrics
 from deployments.serving.monitor import Monitor
@@ -61,7 +61,7 @@ class ServeBackend:
     async def status(self, model: str) -> ModelStatus:
         return await self._monitor.status(model)
 
-    async def _prepare(self, model: str, media: list[MediaSource]) -> Prepared:
+    async def _prepare(self, model: str, media: list[MediaSource]) -> PreparedMedia:
         assert self._images, "the API sends media to vision models only"
         return await self._images.call("prepare", model, media)
 

@@ -12,10 +12,10 @@ from deployments.text.calls import choose_format
 from deployments.text.calls.splitter import CallSplitter
 from deployments.text.detokenizer import Detokenizer
 from deployments.text.grammar.constraint import Constraint
-from deployments.text.grammar.tokenizer import Alphabet
+from deployments.text.grammar.tokenizer import GrammarTokenizer
 from deployments.text.prompt import Prompt, PromptEncoder
 from deployments.text.reader import Reader
-from deployments.text.reply_format import Calling, Shape
+from deployments.text.reply_format import Calling, ReplyFormat
 from deployments.text.stops import StopFilter
 from deployments.text.thinking import Thinking, ThinkingSplitter
 from deployments.text.vocabulary import Vocabulary
@@ -42,7 +42,7 @@ class TextCodec:
         markers = (thinking.OPEN, thinking.CLOSE)
         self._thinking_markers = self._vocabulary.spell(markers)
         self._markers = self._vocabulary.spell(markers + (self._form.markers if self._form else ()))
-        self._alphabet = Alphabet(tokenizer, self._vocabulary, self._markers, eos_ids)
+        self._grammar_tokenizer = GrammarTokenizer(tokenizer, self._vocabulary, self._markers, eos_ids)
         # Such a decoder was trained to open with a space. A grammar demands that space, and the reader drops it.
         self._first_space = encoder_decoder and self._vocabulary.drops_first_space
 
@@ -52,27 +52,27 @@ class TextCodec:
     def encode(self, request: Request, media: Sequence[Media] = (), context: int | None = None) -> Prompt:
         """`context` only spares us tokenizing all of a huge text. Whether a prompt fits is for the caller to check."""
         prompt = self._encoder.encode(request, media, context)
-        self._shape(request, prompt)  # refuses tools that we could not read, before the model runs
+        self._reply_format(request, prompt)  # refuses tools that we could not read, before the model runs
         return prompt
 
     def constraint(self, request: Request, prompt: Prompt, eos_ids: frozenset[int]) -> Constraint | None:
-        shape = self._shape(request, prompt)
-        if not shape.constrained:
+        reply = self._reply_format(request, prompt)
+        if not reply.constrained:
             return None
-        param = "tools" if shape.answer is None else "grammar" if request.route == "huggingface" else "response_format"
+        param = "tools" if reply.answer is None else "grammar" if request.route == "huggingface" else "response_format"
         try:
-            grammar = shape.grammar(self._first_space)
+            grammar = reply.grammar(self._first_space)
         except (AttributeError, TypeError, ValueError) as error:
             raise InvalidRequest(f"the schema is malformed: {error}", param) from error
-        return Constraint.compile(grammar, self._alphabet, eos_ids, param)
+        return Constraint.compile(grammar, self._grammar_tokenizer, eos_ids, param)
 
     def reader(self, request: Request, prompt: Prompt, stop: tuple[str, ...]) -> Reader:
-        shape = self._shape(request, prompt)
+        reply = self._reply_format(request, prompt)
         chat = request.prompt if isinstance(request.prompt, Chat) else None
-        calling = shape.calling if chat and chat.structured else None
+        calling = reply.calling if chat and chat.structured else None
         vocabulary = self._vocabulary
-        if shape.constrained:  # the text must be the very bytes that the grammar saw
-            spelled = self._alphabet.spelled
+        if reply.constrained:  # the text must be the very bytes that the grammar saw
+            spelled = self._grammar_tokenizer.spelled
             detokenizer = Detokenizer(vocabulary, spelled, (), self._first_space, tidy=None)
         else:
             spelled = {} if chat is None else self._markers if chat.tools else self._thinking_markers
@@ -80,8 +80,8 @@ class TextCodec:
             detokenizer = Detokenizer(vocabulary, spelled, context, vocabulary.drops_first_space, vocabulary.tidy)
         return Reader(
             detokenizer,
-            ThinkingSplitter(shape.thinking),
-            CallSplitter(calling.form, calling.tools, shape.expect) if calling else None,
+            ThinkingSplitter(reply.thinking),
+            CallSplitter(calling.form, calling.tools, reply.expect) if calling else None,
             StopFilter(stop),
             stop_ids=vocabulary.special.intersection(vocabulary.spell(stop).keys() - spelled.keys()),
             single_call=bool(calling and not calling.parallel),
@@ -93,12 +93,12 @@ class TextCodec:
     def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
         return self._encoder.tokenize(text, add_special_tokens)
 
-    def _shape(self, request: Request, prompt: Prompt) -> Shape:
+    def _reply_format(self, request: Request, prompt: Prompt) -> ReplyFormat:
         calling = self._calling(request.prompt) if isinstance(request.prompt, Chat) else None
-        shape = Shape(request.grammar, calling, prompt.thinking)
-        if shape.constrained and prompt.thinking is Thinking.POSSIBLE and not self._thinks:
-            return replace(shape, thinking=Thinking.OVER)
-        return shape
+        reply = ReplyFormat(request.grammar, calling, prompt.thinking)
+        if reply.constrained and prompt.thinking is Thinking.POSSIBLE and not self._thinks:
+            return replace(reply, thinking=Thinking.OVER)
+        return reply
 
     def _calling(self, chat: Chat) -> Calling | None:
         required = chat.tool_choice == "required"

@@ -9,7 +9,7 @@ from deployments.protocol import Message
 from deployments.protocol.errors import InvalidRequest
 
 Part = dict[str, Any]
-Shape = Literal["given", "parts", "string"]
+ReplyFormat = Literal["given", "parts", "string"]
 
 
 def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
@@ -21,7 +21,7 @@ def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
 
 def spellings(messages: list[Message], placeholders: Mapping[str, str]) -> Iterator[list[Message]]:
     """The likeliest first. A model with `placeholders` for media usually has a template that knows parts."""
-    shapes: tuple[Shape, ...] = ("given", "parts", "string") if placeholders else ("string", "parts")
+    shapes: tuple[ReplyFormat, ...] = ("given", "parts", "string") if placeholders else ("string", "parts")
     return _distinct(
         [_shape(_arguments_as_text(message) if as_text else message, shape, placeholders) for message in messages]
         for as_text, shape in product((False, True), shapes)
@@ -84,7 +84,7 @@ def _arguments_as_text(message: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
-def _shape(message: Message, shape: Shape, placeholders: Mapping[str, str]) -> Message:
+def _shape(message: Message, shape: ReplyFormat, placeholders: Mapping[str, str]) -> Message:
     if shape == "string":
         return message | {"content": text_of(message, placeholders)}
     if shape == "parts":

@@ -41,7 +41,7 @@ def _parameters(schema: Schema | None) -> Schema:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ReplyFormat:
     """A reply's grammar and its reader both follow this, so they cannot disagree."""
 
     answer: Grammar | None

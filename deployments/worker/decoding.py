@@ -67,7 +67,7 @@ class Rules:
         unstated = _either(self.effective_defaults.max_new_tokens, _NEW_TOKENS.get(request.route), 1)
         return max(self.context - _either(request.parameters.max_new_tokens, min(unstated, self.context // 2)), 1)
 
-    def settle(self, request: Request, prompt_tokens: int) -> Decoding:
+    def resolve(self, request: Request, prompt_tokens: int) -> Decoding:
         parameters = _merge(self.checkpoint, self.defaults, request.parameters)
         for name in _TOKEN_FIELDS:
             if beyond := [token for token in token_ids(getattr(parameters, name)) if token >= self.vocab_size]:

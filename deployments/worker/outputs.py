@@ -56,7 +56,7 @@ class Outbox:
                     return
 
 
-class Choice:
+class ChoiceDecoder:
     """Listens to one job, on the engine's thread, and says when it has ended."""
 
     def __init__(

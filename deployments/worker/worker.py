@@ -19,7 +19,7 @@ from deployments.engine.batching import Batching, start_batching
 from deployments.engine.core import Engine
 from deployments.engine.cpu.setup import tune_for_cpu
 from deployments.engine.cuda.setup import tune_for_gpu
-from deployments.engine.encoder_cache import Encodings
+from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.generate import Generation
 from deployments.engine.job import Job
 from deployments.engine.runner import Unbatchable
@@ -33,7 +33,7 @@ from deployments.protocol import EngineLoad, Event, Media, ModelInfo, Request, S
 from deployments.protocol.errors import InvalidRequest, LoadFailed, Overloaded
 from deployments.text.codec import TextCodec
 from deployments.worker.decoding import Rules, checkpoint_parameters, token_ids
-from deployments.worker.outputs import Choice, Outbox
+from deployments.worker.outputs import ChoiceDecoder, Outbox
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Worker:
         self._device = device
         self._requests = 0
         self._streams = 0
-        self._encodings = Encodings(int(settings.media_cache_mb * MEGABYTE))
+        self._encodings = EncoderCache(int(settings.media_cache_mb * MEGABYTE))
         if threads := threads or settings.threads:
             torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
@@ -187,7 +187,7 @@ class Worker:
             request = replace(request, truncate=min(request.truncate, self.rules.prompt_room(request)))
         prompt = self._codec.encode(request, media, self.rules.context)
         tokens = prompt.token_ids
-        decoding = self.rules.settle(request, len(tokens))
+        decoding = self.rules.resolve(request, len(tokens))
         if (largest := max(tokens)) >= self._rows:
             raise InvalidRequest(f"the prompt holds token {largest}, but the model has weights for {self._rows} tokens")
         scored = request.echo and request.logprobs is not None
@@ -207,7 +207,7 @@ class Worker:
             own = constraint and constraint.copy()
             job.sampler = Sampler(decoding, job, self._sampling_device, (seed + index) % 2**64, own)
             reader = self._codec.reader(request, prompt, decoding.parameters.stop or ())
-            job.listener = Choice(index, job, request, self._codec, reader, outbox)
+            job.listener = ChoiceDecoder(index, job, request, self._codec, reader, outbox)
             jobs.append(job)
         return jobs
 

@@ -72,7 +72,7 @@ async def test_without_a_compiler_the_model_serves_as_it_is(llama, reference, mo
 
 
 async def test_a_wrong_kernel_is_noticed_and_not_used(llama, reference, monkeypatch, caplog):
-    monkeypatch.setattr(NativeAttention, "own", lambda self, layer, queries, *_: queries)
+    monkeypatch.setattr(NativeAttention, "self_attention", lambda self, layer, queries, *_: queries)
     with working("causal", llama, compile=True) as worker:
         assert (await tuned(worker)).attention is not NativeAttention
         await assert_parity(worker, reference, token_cases((5, 20)))

@@ -14,9 +14,9 @@ from deployments.engine.attention.flash import DeviceAttention, FlashAttention
 from deployments.engine.attention.reference import Attention
 from deployments.engine.cuda.graphs import Graphs
 from deployments.engine.cuda.setup import tune_for_gpu
-from deployments.engine.encoder_cache import Encodings
+from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.kv_cache import sizing
-from deployments.engine.kv_cache.storage import LayerShape, Pool
+from deployments.engine.kv_cache.storage import KVCache, KVSpec
 from deployments.worker import worker as worker_module
 from tests.support.architectures import ARCHITECTURES, write_text_model
 from tests.support.oracle import assert_parity, reference_model, token_cases, tuned, working
@@ -89,10 +89,10 @@ def test_no_tensor_strays_from_the_device(name, kind):
     with FakeTensorMode(), torch.no_grad():
         with torch.device("cuda"):
             model = loader.from_config(config, dtype=torch.bfloat16).eval()
-        runner = runner_class(model, "causal")(model, Encodings())
-        runner.pool = Pool.allocate(runner.survey(self_check.cast(runner, 256)[0]), 4, 256)
+        runner = runner_class(model, "causal")(model, EncoderCache())
+        runner.pool = KVCache.allocate(runner.profile_kv_specs(self_check.sample_sequences(runner, 256)[0]), 4, 256)
         runner.attention = kind
-        logits = self_check.rehearse(runner)
+        logits = self_check.packed_logits(runner)
     assert (logits.device.type, logits.shape) == ("cuda", (40, 100))
 
 
@@ -103,7 +103,7 @@ def test_the_pool_keeps_to_its_share_of_each_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Card)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30 * GIGABYTE, Card.total_memory))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: (2, 20)[device.index] * GIGABYTE)
-    first, second = (LayerShape(8, 128, 128, torch.bfloat16, torch.device("cuda", index)) for index in range(2))
+    first, second = (KVSpec(8, 128, 128, torch.bfloat16, torch.device("cuda", index)) for index in range(2))
     quarter = sizing.pool_tokens({0: first}, None, 0.25, reserve=0) * first.token_bytes
     assert 5 * GIGABYTE < quarter < 6 * GIGABYTE  # four fifths of 10, less the weights
     both = sizing.pool_tokens({0: first, 1: second}, None, 2, reserve=0) * second.token_bytes

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deployments.engine.kv_cache.allocator import Pages
+from deployments.engine.kv_cache.allocator import PageAllocator
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.sequence import PlacedMedia, Sequence
 from deployments.protocol import Media
@@ -17,7 +17,7 @@ class Simulation:
     """A slot holds all the tokens up to its own, so reading a page of another history shows at once."""
 
     def __init__(self, pages=12, max_batch=4, step_tokens=8, snapshots=None, keep=None):
-        self.pages = Pages(range(pages), SIZE, keep)
+        self.pages = PageAllocator(range(pages), SIZE, keep)
         self.scheduler = Scheduler(self.pages, max_batch=max_batch, step_tokens=step_tokens, snapshots=snapshots)
         self.stateful = snapshots is not None
         self.slots, self.wanted = {}, {}
@@ -84,7 +84,7 @@ class Simulation:
 arrivals = st.fixed_dictionaries(
     {
         "shared": st.integers(0, 20),
-        "own": st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        "self_attention": st.lists(st.integers(0, 1), min_size=1, max_size=8),
         "new": st.integers(1, 12),
         "scored": st.booleans(),
         "source": st.sampled_from([[], [], [7] * 6]),
@@ -108,7 +108,7 @@ def test_no_page_leaks_or_is_held_twice_and_every_request_ends(events, pages, ba
             for _ in range(3):
                 simulation.step()
         elif isinstance(event, dict):
-            tokens = [5] * event["shared"] + event["own"]
+            tokens = [5] * event["shared"] + event["self_attention"]
             simulation.add(tokens, event["new"], scored=event["scored"], source=event["source"])
         elif live := list(simulation.wanted):
             simulation.end(live[event % len(live)])

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import torch
 
-from deployments.engine.attention.reference import Attention, Scoring
-from deployments.engine.kv_cache.storage import LayerShape, Pool
+from deployments.engine.attention.reference import Attention, AttentionOptions
+from deployments.engine.kv_cache.storage import KVCache, KVSpec
 from deployments.engine.sequence import Chunk, Sequence
 from deployments.engine.step import Step, pack
 
@@ -21,7 +21,7 @@ def assert_attends_as_plain(tuned, seed, page_sizes, dtype=torch.float32, device
         return torch.randn(*shape, generator=generator).to(device, dtype)
 
     pages = 5 * 2 * (400 // size + 1)
-    pool = Pool.allocate({0: LayerShape(key_heads, width, width, dtype, torch.device(device))}, pages, size)
+    pool = KVCache.allocate({0: KVSpec(key_heads, width, width, dtype, torch.device(device))}, pages, size)
     pool.keys[0].fill_(torch.nan)
     pool.values[0].fill_(torch.nan)
     free = rng.sample(range(pages), pages)
@@ -44,10 +44,13 @@ def assert_attends_as_plain(tuned, seed, page_sizes, dtype=torch.float32, device
     new = numbers(tokens, heads, width), numbers(tokens, key_heads, width), numbers(tokens, key_heads, width)
 
     extras = [{}, {}, {"softcap": 2.0}, {"sinks": numbers(heads)}, {"bias": numbers(heads, 20)}]
-    scoring = Scoring(width**-0.5, window=rng.choice([None, 1, 9, 100]), **rng.choice(extras))
+    scoring = AttentionOptions(width**-0.5, window=rng.choice([None, 1, 9, 100]), **rng.choice(extras))
     results = []
     for kind in (tuned, Attention):
         attention = kind(own := copy.deepcopy(pool), step)
-        attended = attention.own(0, *new, scoring), attention.cross(0, new[0], Scoring(0.2))
+        attended = (
+            attention.self_attention(0, *new, scoring),
+            attention.cross_attention(0, new[0], AttentionOptions(0.2)),
+        )
         results.append([*attended, own.keys[0].nan_to_num(), own.values[0].nan_to_num()])
     torch.testing.assert_close(*results, atol=tolerance, rtol=0)

@@ -8,14 +8,14 @@ from deployments.protocol.parameters import Parameters
 from deployments.worker.decoding import Rules, checkpoint_parameters
 
 
-def settle(asked=(), route="huggingface", defaults=(), checkpoint=(), prompt=10, encoder_decoder=False):
+def resolve(asked=(), route="huggingface", defaults=(), checkpoint=(), prompt=10, encoder_decoder=False):
     layers = Parameters(**dict(defaults)), checkpoint_parameters(dict(checkpoint))
     rules = Rules(*layers, frozenset({2}), 100, context=1000, encoder_decoder=encoder_decoder, new_tokens_limit=995)
-    return rules.settle(Request("", Parameters(**dict(asked)), route), prompt)
+    return rules.resolve(Request("", Parameters(**dict(asked)), route), prompt)
 
 
 def test_the_request_wins_over_defaults_and_those_over_the_checkpoint():
-    found = settle({"top_k": 1}, defaults={"top_k": 2, "top_p": 0.2}, checkpoint={"top_p": 0.3, "min_p": 0.3})
+    found = resolve({"top_k": 1}, defaults={"top_k": 2, "top_p": 0.2}, checkpoint={"top_p": 0.3, "min_p": 0.3})
     assert (found.parameters.top_k, found.parameters.top_p, found.parameters.min_p) == (1, 0.2, 0.3)
 
 
@@ -33,7 +33,7 @@ def test_the_request_wins_over_defaults_and_those_over_the_checkpoint():
     ],
 )
 def test_whether_tokens_are_drawn(route, asked, defaults, sampled):
-    assert settle(asked, route, defaults).sampled == sampled
+    assert resolve(asked, route, defaults).sampled == sampled
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_whether_tokens_are_drawn(route, asked, defaults, sampled):
     ],
 )
 def test_length_of_the_reply(options, length):
-    assert settle(**options).max_new_tokens == length
+    assert resolve(**options).max_new_tokens == length
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,10 @@ def test_length_of_the_reply(options, length):
 )
 def test_refusals(options, error, words):
     with pytest.raises(error, match=words):
-        settle(**options)
+        resolve(**options)
 
 
 def test_what_a_checkpoint_states_in_vain_is_warned_of(caplog):
-    assert settle(checkpoint={"top_p": 7, "guidance_scale": 2, "top_k": 5}).parameters.top_k == 5
+    assert resolve(checkpoint={"top_p": 7, "guidance_scale": 2, "top_k": 5}).parameters.top_k == 5
     assert "top_p = 7 is out of range" in caplog.text
     assert "guidance_scale is not supported" in caplog.text

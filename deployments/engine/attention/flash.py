@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from deployments.engine.attention.reference import Attention, Group, Scoring
+from deployments.engine.attention.reference import Attention, AttentionOptions, Group
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 _KERNEL_PAGE = 256
@@ -41,20 +41,20 @@ class DeviceAttention(Attention):
 class FlashAttention(DeviceAttention):
     """Reads the pages in place, for every layer that the kernel has a form for."""
 
-    def own(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    def self_attention(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
     ) -> torch.Tensor:
         if not self._suits(layer, scoring):
-            return super().own(layer, queries, keys, values, scoring)
+            return super().self_attention(layer, queries, keys, values, scoring)
         self.pool.write(layer, self._slots, keys, values)
         return self._flash(layer, queries, scoring, source=False)
 
-    def cross(self, layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
         if not self._suits(layer, scoring):
-            return super().cross(layer, queries, scoring)
+            return super().cross_attention(layer, queries, scoring)
         return self._flash(layer, queries, scoring, source=True)
 
-    def _suits(self, layer: int, scoring: Scoring) -> bool:
+    def _suits(self, layer: int, scoring: AttentionOptions) -> bool:
         keys, values = self.pool.keys[layer], self.pool.values[layer]
         width = keys.shape[3]
         return (
@@ -73,7 +73,7 @@ class FlashAttention(DeviceAttention):
         totals = {source: self._histories(source)[0].cumsum(0, dtype=torch.int32) for source in sides}
         return {source: torch.nn.functional.pad(total, (1, 0)) for source, total in totals.items()}
 
-    def _flash(self, layer: int, queries: torch.Tensor, scoring: Scoring, source: bool) -> torch.Tensor:
+    def _flash(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions, source: bool) -> torch.Tensor:
         device = queries.device  # over several cards, not that of the step's tensors
         lengths, tables = self._histories(source)
         result = varlen_attn(

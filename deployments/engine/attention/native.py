@@ -2,19 +2,21 @@
 
 import torch
 
-from deployments.engine.attention.reference import Attention, Scoring
+from deployments.engine.attention.reference import Attention, AttentionOptions
 
 
 class NativeAttention(Attention):
-    def own(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    def self_attention(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
     ) -> torch.Tensor:
         return self._call(layer, (queries, keys, values), scoring, source=False)
 
-    def cross(self, layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
         return self._call(layer, (queries, None, None), scoring, source=True)
 
-    def _call(self, layer: int, new: tuple[torch.Tensor | None, ...], scoring: Scoring, source: bool) -> torch.Tensor:
+    def _call(
+        self, layer: int, new: tuple[torch.Tensor | None, ...], scoring: AttentionOptions, source: bool
+    ) -> torch.Tensor:
         return torch.ops.modelyard.attend.default(
             *new,
             self.pool.keys[layer].transpose(1, 2),

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from deployments.engine.kv_cache.storage import Pool
+from deployments.engine.kv_cache.storage import KVCache
 from deployments.engine.sequence import Chunk
 from deployments.engine.step import Step
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionOptions:
     """How a layer turns queries and keys into weights."""
 
     scale: float
@@ -45,17 +45,17 @@ class Group:
 class Attention:
     """Serves every layer of one step. Queries, keys, values and results are [tokens, heads, width]."""
 
-    def __init__(self, pool: Pool, step: Step) -> None:
+    def __init__(self, pool: KVCache, step: Step) -> None:
         self.pool = pool
         self.step = step
 
-    def own(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring
+    def self_attention(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
     ) -> torch.Tensor:
         """Stores the new keys and values; each token then attends to its own sequence up to itself."""
         return self._attend(self.store(layer, keys, values), layer, queries, scoring)
 
-    def cross(self, layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
         """Each token attends to all of its sequence's source."""
         return self._attend(self._source_groups, layer, queries, scoring)
 
@@ -78,7 +78,9 @@ class Attention:
     def _source_groups(self) -> list[Group]:
         return self._group(source=True)
 
-    def _attend(self, groups: list[Group], layer: int, queries: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+    def _attend(
+        self, groups: list[Group], layer: int, queries: torch.Tensor, scoring: AttentionOptions
+    ) -> torch.Tensor:
         keys, values = self.pool.keys[layer], self.pool.values[layer]
         return torch.cat(
             [attend(each.select(queries), each.gather(keys), each.gather(values), each, scoring) for each in groups]
@@ -112,7 +114,7 @@ class Attention:
 
 
 def attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, group: Group, scoring: Scoring
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, group: Group, scoring: AttentionOptions
 ) -> torch.Tensor:
     """[chunks, heads, tokens, width] in; [the group's tokens, heads, width] out."""
     chunks, heads, size, width = queries.shape
@@ -135,7 +137,7 @@ def attend(
 
 
 def _attend_by_hand(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scoring: Scoring
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scoring: AttentionOptions
 ) -> torch.Tensor:
     heads = queries.shape[1]
     scores = (queries @ _repeat(keys, heads).transpose(2, 3)).float() * scoring.scale

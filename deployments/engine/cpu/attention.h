@@ -31,7 +31,7 @@ struct PagedAttention {
   const int32_t *query_starts, *lengths, *tables;
   int64_t table_width, page_size, group;  // `group` heads of queries share a head of keys
   bool causal;
-  float scale, softcap;  // the rest is as in Scoring, with 0 or null for none
+  float scale, softcap;  // the rest is as in AttentionOptions, with 0 or null for none
   int window;
   const float *sinks, *bias;
   int distances;

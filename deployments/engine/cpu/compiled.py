@@ -40,7 +40,7 @@ class Blueprint:
     @classmethod
     def of(cls, runner: Runner) -> "Blueprint":
         model = runner.model
-        step = runner.step([Chunk(self_check.cast(runner, runner.pool.page_size)[0], 0, 1)])
+        step = runner.step([Chunk(self_check.sample_sequences(runner, runner.pool.page_size)[0], 0, 1)])
         packed = {name: tuple(m.weight.shape) for name, m in model.named_modules() if isinstance(m, PackedLinear)}
         keys, values = (  # of one page, since the size of the pool does not matter
             _layout({layer: pages[:1] for layer, pages in pool.items()})

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "attention.h"
-#include "crew.h"
+#include "team.h"
 #include "linear.h"
 #include "step.h"
 
@@ -33,7 +33,7 @@ Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optio
         numbers(inputs), stored, numbers(scales), numbers(bias), outputs.data_ptr<float>(),
         inputs.numel() / depth, depth, features};
     const int parts = product.rows ? std::min<int64_t>(at::get_num_threads(), pairs) : 0;
-    Crew::share(parts, [&](int part) { product.run(pairs * part / parts, pairs * (part + 1) / parts); });
+    ThreadTeam::share(parts, [&](int part) { product.run(pairs * part / parts, pairs * (part + 1) / parts); });
   };
   switch (weights.scalar_type()) {
     case at::kBFloat16: multiply(weights.const_data_ptr<c10::BFloat16>()); break;
@@ -79,7 +79,7 @@ Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor&
       }
     }
   }
-  Crew::share(tasks.size(), [&](int index) {
+  ThreadTeam::share(tasks.size(), [&](int index) {
     tasks[index].count > LANES ? attention.run<2>(tasks[index]) : attention.run<1>(tasks[index]);
   });
   return outputs;

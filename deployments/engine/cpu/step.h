@@ -4,7 +4,7 @@
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/custom_class.h>
 
-#include "crew.h"
+#include "team.h"
 
 struct CompiledStep : torch::CustomClassHolder {
   // Beyond this many tokens, the compiler's own loops are worth their parallel regions.
@@ -20,7 +20,7 @@ struct CompiledStep : torch::CustomClassHolder {
     inputs.insert(inputs.end(), fixed.begin(), fixed.end());
     at::Tensor logits;
     auto work = [&] { logits = loader.boxed_run(std::move(inputs)).at(0); };
-    tokens <= FEW_TOKENS ? Crew::lead(work) : work();
+    tokens <= FEW_TOKENS ? ThreadTeam::lead(work) : work();
     return logits;
   }
 };

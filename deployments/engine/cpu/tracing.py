@@ -14,8 +14,8 @@ from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.compiled import Blueprint, Layout
 from deployments.engine.cpu.kernels import describe_kernels, load_kernels
 from deployments.engine.cpu.linear import PackedLinear
-from deployments.engine.encoder_cache import Encodings
-from deployments.engine.kv_cache.storage import Pool
+from deployments.engine.encoder_cache import EncoderCache
+from deployments.engine.kv_cache.storage import KVCache
 from deployments.engine.step import Step
 
 _TOKEN_AXES = {"tokens": 1, "embeddings": 1, "positions": -1}  # of a step's other tensors, every axis varies
@@ -37,15 +37,15 @@ class _Step(torch.nn.Module):
         super().__init__()
         with torch.device("meta"):
             self.model = blueprint.model._from_config(blueprint.config, dtype=torch.float32).eval()
-        self.runner = blueprint.runner(self.model, Encodings())
+        self.runner = blueprint.runner(self.model, EncoderCache())
         self.runner.device = torch.device("cpu")
         for name, shape in blueprint.packed.items():
             parts = [_meta(blueprint.weights, f"{name}.{part}") for part in ("stored", "scales", "bias")]
             self.model.set_submodule(name, PackedLinear(*parts, torch.empty(()).expand(shape)))  # type: ignore[arg-type, call-arg]
 
-    def forward(self, tensors: dict[str, torch.Tensor], pool: Pool) -> torch.Tensor:
+    def forward(self, tensors: dict[str, torch.Tensor], pool: KVCache) -> torch.Tensor:
         step = Step(tensors)
-        return self.runner.traverse(step, NativeAttention(pool, step))
+        return self.runner.run_model(step, NativeAttention(pool, step))
 
 
 class _Function(torch.nn.Module):
@@ -57,7 +57,7 @@ class _Function(torch.nn.Module):
 
     def forward(self, tensors: dict, weights: dict, keys: dict, values: dict) -> torch.Tensor:
         named = {f"model.{name}": weight for name, weight in weights.items()}
-        return torch.func.functional_call(self.hidden[0], named, (tensors, Pool(keys, values)), tie_weights=False)
+        return torch.func.functional_call(self.hidden[0], named, (tensors, KVCache(keys, values)), tie_weights=False)
 
 
 def compile_step(blueprint: Blueprint, target: str) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 
 
-class Pages:
+class PageAllocator:
     """Every page is in exactly one place: held by sequences, evictable, or free. At most `keep` are evictable."""
 
     def __init__(self, numbers: range, size: int, keep: int | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from deployments.engine.kv_cache.allocator import Pages
+from deployments.engine.kv_cache.allocator import PageAllocator
 from deployments.engine.sequence import Sequence
 
 # A conversation's next turn often renders the last few tokens of this prompt differently (an opened thinking block,
@@ -14,13 +14,13 @@ from deployments.engine.sequence import Sequence
 _SNAPSHOT_MARGIN = 8
 
 
-class Prefixes:
+class PrefixCache:
     """With recurrent layers, pages alone are not enough: a prefix resumes only where a snapshot of the state is kept.
 
     `snapshots` is how many to keep, and None for a model without such state.
     """
 
-    def __init__(self, pages: Pages, snapshots: int | None) -> None:
+    def __init__(self, pages: PageAllocator, snapshots: int | None) -> None:
         self._pages = pages
         self._snapshots: LRUCache[bytes, Any] | None = None if snapshots is None else LRUCache(snapshots)
 

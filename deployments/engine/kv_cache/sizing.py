@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from deployments.config import MEGABYTE
-from deployments.engine.kv_cache.storage import LayerShape
+from deployments.engine.kv_cache.storage import KVSpec
 from deployments.loading.gpu_memory import GPU_SHARE, weights_bytes
 
 _CPU_POOL_BYTES = 4096 * MEGABYTE
@@ -15,7 +15,7 @@ _LEAST_REMEMBERED_BYTES = 256 * MEGABYTE
 _CPU_SHARE = 0.25  # of the machine's memory, at most
 
 
-def pool_tokens(shapes: dict[int, LayerShape], cache_mb: float | None, gpu_share: float, reserve: int) -> int:
+def pool_tokens(shapes: dict[int, KVSpec], cache_mb: float | None, gpu_share: float, reserve: int) -> int:
     """`reserve` is the bytes that recurrent states will take."""
     token_bytes: Counter[torch.device] = Counter()
     for shape in shapes.values():
@@ -26,7 +26,7 @@ def pool_tokens(shapes: dict[int, LayerShape], cache_mb: float | None, gpu_share
     return min(max(_spare(device, gpu_share, reserve), 0) // size for device, size in token_bytes.items())
 
 
-def remembered_tokens(shapes: dict[int, LayerShape], model_bytes: int) -> int:
+def remembered_tokens(shapes: dict[int, KVSpec], model_bytes: int) -> int:
     """The prefixes that no request holds may take as much of the machine's memory as the model does."""
     return max(model_bytes, _LEAST_REMEMBERED_BYTES) // sum(shape.token_bytes for shape in shapes.values())
 

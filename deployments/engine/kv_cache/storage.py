@@ -7,7 +7,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class LayerShape:
+class KVSpec:
     heads: int
     key_width: int
     value_width: int
@@ -20,7 +20,7 @@ class LayerShape:
 
 
 @dataclass(frozen=True)
-class Pool:
+class KVCache:
     """For each attention layer, on that layer's device: [pages, page size, heads, width].
 
     Nothing is initialised, so on the CPU a page costs memory only once it is used, and a slot that no token was
@@ -31,8 +31,8 @@ class Pool:
     values: dict[int, torch.Tensor]
 
     @classmethod
-    def allocate(cls, shapes: dict[int, LayerShape], pages: int, page_size: int) -> "Pool":
-        def empty(shape: LayerShape, width: int) -> torch.Tensor:
+    def allocate(cls, shapes: dict[int, KVSpec], pages: int, page_size: int) -> "KVCache":
+        def empty(shape: KVSpec, width: int) -> torch.Tensor:
             if shape.device.type == "cpu":  # a head's rows lie together, which is how the CPU kernel reads them
                 return torch.empty(pages, shape.heads, page_size, width, dtype=shape.dtype).transpose(1, 2)
             return torch.empty(pages, page_size, shape.heads, width, dtype=shape.dtype, device=shape.device)

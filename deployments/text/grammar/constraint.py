@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from deployments.protocol.errors import InvalidRequest
-from deployments.text.grammar.tokenizer import Alphabet
+from deployments.text.grammar.tokenizer import GrammarTokenizer
 
 MESSAGE_CHARACTERS = 500
 # The parts of llguidance's messages that point into the grammar that we wrote, which the caller has never seen.
@@ -21,12 +21,12 @@ class Constraint:
         self._eos_ids = eos_ids
 
     @classmethod
-    def compile(cls, grammar: str, alphabet: Alphabet, eos_ids: frozenset[int], param: str) -> Self:
+    def compile(cls, grammar: str, tokenizer: GrammarTokenizer, eos_ids: frozenset[int], param: str) -> Self:
         """Slow, but llguidance releases the GIL meanwhile."""
-        matcher = LLMatcher(alphabet.compiled, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(tokenizer.compiled, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
             raise InvalidRequest(f"the schema or pattern is invalid or unsupported: {_cause(matcher)}", param)
-        constraint = cls(matcher, alphabet.eos_token_id, eos_ids)
+        constraint = cls(matcher, tokenizer.eos_token_id, eos_ids)
         constraint.allowed()  # the first mask is the dearest, and finds a grammar that nothing fits
         return constraint
 

@@ -13,7 +13,7 @@ ASCII = b"}\n\t" + bytes(range(0x20, 0x7F)).replace(b"}", b"")
 NEVER_TEXT = b"\xff"  # llguidance's prefix for a token that no text matches
 
 
-class Alphabet:
+class GrammarTokenizer:
     """Special tokens are left out, but for two kinds, which are `spelled`: markers, and stand-ins.
 
     T5 has no token for a brace, a backslash or a newline, so it could never write JSON. While a grammar is on, special

@@ -1,7 +1,7 @@
 // Shares tasks among torch's threads.
 //
 // A parallel region ends only when every thread has been through it, so one that the system has put aside holds up
-// all. A decoding step has hundreds of small regions. Inside `Crew::lead` there is one for the whole step, and a
+// all. A decoding step has hundreds of small regions. Inside `ThreadTeam::lead` there is one for the whole step, and a
 // thread that is away merely takes no task.
 #pragma once
 
@@ -16,24 +16,24 @@
 
 using Task = c10::function_ref<void(int)>;
 
-class Crew {
+class ThreadTeam {
  public:
   static void lead(c10::function_ref<void()> work) {
-    Crew crew;
+    ThreadTeam team;
     std::exception_ptr failure;
     at::internal::lazy_init_num_threads();
 #pragma omp parallel
     if (omp_get_thread_num() == 0) {
-      current = &crew;
+      current = &team;
       try {
         work();
       } catch (...) {
         failure = std::current_exception();
       }
       current = nullptr;
-      crew.left = DISMISSED;
+      team.left = DISMISSED;
     } else {
-      for (int idle = 0; crew.left != DISMISSED; idle = crew.take() ? 0 : idle + 1) {
+      for (int idle = 0; team.left != DISMISSED; idle = team.take() ? 0 : idle + 1) {
         idle < PATIENCE ? relax() : std::this_thread::yield();
       }
     }
@@ -42,15 +42,15 @@ class Crew {
 
   // Runs task(0) to task(count - 1), which must not throw.
   static void share(int count, Task task) {
-    Crew alone;
-    Crew& crew = current ? *current : alone;
-    crew.task = task;
-    crew.unfinished = crew.count = count;
-    crew.left = count;
-    if (!current) return at::parallel_for(0, count, 1, [&](int64_t, int64_t) { while (crew.take()) {} });
-    while (crew.take()) {}
+    ThreadTeam alone;
+    ThreadTeam& team = current ? *current : alone;
+    team.task = task;
+    team.unfinished = team.count = count;
+    team.left = count;
+    if (!current) return at::parallel_for(0, count, 1, [&](int64_t, int64_t) { while (team.take()) {} });
+    while (team.take()) {}
     const auto patient_until = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
-    while (crew.unfinished) {  // sleeping offers this core to a thread that was put aside in the middle of its task
+    while (team.unfinished) {  // sleeping offers this core to a thread that was put aside in the middle of its task
       std::chrono::steady_clock::now() < patient_until ? relax() : std::this_thread::sleep_for(NAP);
     }
   }
@@ -58,7 +58,7 @@ class Crew {
  private:
   static constexpr int DISMISSED = -1, PATIENCE = 1000;
   static constexpr std::chrono::microseconds NAP{20};
-  static inline thread_local Crew* current = nullptr;
+  static inline thread_local ThreadTeam* current = nullptr;
 
   Task task;  // this and the next are read only by a thread that holds an unfinished task
   int count = 0;
