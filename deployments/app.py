@@ -8,7 +8,6 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from deployments.config import ConfigError, Settings, parse_settings
-from deployments.families.generative import HandlerModel, Model
 from deployments.image_pool import ImagePool
 from deployments.ingress import Ingress
 from deployments.loading.requirements import read_requirements
@@ -58,14 +57,14 @@ def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequ
     model = settings.models[name]
     options = _options(name, settings, placement, {} if placement.gpus else away_from_gpus(nodes))
     options["max_constructor_retry_count"] = START_ATTEMPTS
-    if model.family != "handler":
+    if not model.traits.runs_own_code:
         # Above the engine's capacity, so that the excess gets its 429 instead of waiting in Serve's queue.
         options["max_ongoing_requests"] = 2 * model.capacity
         options["request_router_config"] = {
             "request_router_class": PrefixRouter,
             "request_router_kwargs": {"max_batch": model.max_batch},
         }
-        return serve.deployment(Model, **options).bind(name, settings, placement.gpus)
+        return serve.deployment(model.traits, **options).bind(name, settings, placement.gpus)
 
     problem = None
     try:
@@ -76,7 +75,7 @@ def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequ
         problem = error.message  # raised here, it would keep every model from starting
     # Calls wait in the ingress rather than behind a slow one, so that a new replica takes its share of them.
     options["max_ongoing_requests"] = 2
-    return serve.deployment(HandlerModel, **options).bind(name, settings, placement.gpus, problem)
+    return serve.deployment(model.traits, **options).bind(name, settings, placement.gpus, problem)
 
 
 def _options(name: str, settings: Settings, placement: Placement, where: dict[str, Any]) -> dict[str, Any]:

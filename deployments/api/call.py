@@ -62,14 +62,14 @@ class Call:
         return resolve(self.settings, self.http.query_params.get("model") if name is None else name)
 
     def refuse_handler(self) -> None:
-        if self.settings.models[self.model].family == "handler":
+        if self.settings.models[self.model].traits.runs_own_code:
             raise InvalidRequest(f"'{self.model}' runs its own handler.py, and answers only POST /models/{self.model}.")
 
     def generate(self, requests: list[Request], media: list[MediaSource]) -> Batches:
         """Runs prompts that differ in nothing else. Choices are numbered through them all: prompt × n + choice."""
         self.refuse_handler()
         model = self.settings.models[self.model]
-        if media and model.family != "vision":
+        if media and not model.traits.reads_media:
             raise InvalidRequest(f"'{self.model}' is a text model and cannot read the {media[0].kind}.", "messages")
         limits.check_request(self.settings.limits, requests[0], media)
         runs = (self._run(replace(request, id=self.id), media, index) for index, request in enumerate(requests))

@@ -12,7 +12,6 @@ from deployments.protocol import ModelStatus
 from deployments.protocol.errors import Unavailable
 
 VERSION = version("modelyard")
-PIPELINE_TAGS = {"seq2seq": "text2text-generation", "causal": "text-generation", "vision": "image-text-to-text"}
 
 
 async def health() -> Response:
@@ -48,7 +47,7 @@ async def info(call: CurrentCall) -> Response:
             "model_sha": model.revision,
             "model_dtype": loaded and loaded.dtype,
             "model_device_type": loaded and loaded.device,
-            "model_pipeline_tag": PIPELINE_TAGS.get(model.family) if model.task == "text-generation" else model.task,
+            "model_pipeline_tag": model.traits.pipeline_tag if model.task == "text-generation" else model.task,
             "max_concurrent_requests": model.max_batch + model.max_queue,
             "max_batch_size": model.max_batch,
             "max_best_of": limits.n,

@@ -93,9 +93,12 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
 
 def _example_model(settings: Settings) -> str:
     """The likeliest to have a chat template, and so to answer every example."""
-    order = ["causal", "vision", "seq2seq", "handler"]
-    names = [settings.default, *settings.models]
-    return min(names, key=lambda name: order.index(settings.models[name].family))
+
+    def drawbacks(name: str) -> tuple[bool, ...]:
+        traits = settings.models[name].traits
+        return traits.runs_own_code, traits.encoder_decoder, traits.reads_media
+
+    return min([settings.default, *settings.models], key=drawbacks)
 
 
 def _operation(path: str, endpoint: Callable[..., Any], model: str) -> Json:

@@ -7,6 +7,7 @@ from deployments.architectures.qwen3_5 import Qwen3_5Runner, Qwen3_5TextRunner
 from deployments.architectures.t5 import T5Runner
 from deployments.architectures.vision import QwenVisionRunner, VisionRunner
 from deployments.engine.runner import Runner, Unbatchable
+from deployments.families import Family
 
 # The start-up check cannot see how a model treats media or its encoder, so those are batched only if listed here.
 _RUNNERS: dict[str, type[Runner]] = {
@@ -20,12 +21,12 @@ _RUNNERS: dict[str, type[Runner]] = {
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}
 
 
-def runner_class(model: Any, family: str) -> type[Runner]:
+def runner_class(model: Any, family: type[Family]) -> type[Runner]:
     """Raises Unbatchable for an architecture that only `generate` can run."""
     if not type(model).__module__.startswith("transformers.models."):
         raise Unbatchable("it runs its own code")
     runner = _RUNNERS.get(model.config.model_type, Runner)
-    if runner is Runner and family != "causal":
+    if runner is Runner and (family.encoder_decoder or family.reads_media):
         raise Unbatchable(f"there is no batched form of {model.config.model_type}")
     # A class may build other kinds of layer that accept a packed row and silently mix its sequences.
     config = model.config.get_text_config(decoder=True)

@@ -12,6 +12,7 @@ import yaml
 
 from deployments.config import ConfigError, ModelSettings, parse_settings
 from deployments.config.file import IMPORT_PATH
+from deployments.families import FAMILIES
 from deployments.loading.configs import base_folder, find_family, is_native
 from deployments.loading.files import descriptions, with_weights
 from deployments.loading.tokenizers import load_tokenizer
@@ -30,7 +31,8 @@ def run(sources: list[str], output: str, force: bool, tokenizer: str | None, tru
     for source in map(_locate, sources):
         name = _name(source, taken={*models, "ingress", "images"})
         models[name] = model = _describe(source, tokenizer and _locate(tokenizer), trust_remote_code)
-        caution = "; serving it runs its own code, so read that first" if model["family"] == "handler" else ""
+        own_code = FAMILIES[model["family"]].runs_own_code
+        caution = "; serving it runs its own code, so read that first" if own_code else ""
         print(f"{name}: {model['family']}{caution}", file=sys.stderr)
     parse_settings({"models": models})
     config = {
@@ -63,8 +65,9 @@ def _name(source: str, taken: Container[str]) -> str:
 
 def _describe(source: str, tokenizer: str | None, trust_remote_code: bool) -> dict[str, Any]:
     """The model's entry, once all that can be known without downloading weights says that it will start."""
-    model: dict[str, Any] = {"family": find_family(source), "source": source}
-    if model["family"] == "handler":
+    family = find_family(source)
+    model: dict[str, Any] = {"family": family.name, "source": source}
+    if family.runs_own_code:
         if tokenizer:
             raise ConfigError(f"--tokenizer has no effect on '{source}', whose handler loads its own")
         return model

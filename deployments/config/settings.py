@@ -4,7 +4,7 @@ import json
 import re
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,16 +17,15 @@ from pydantic import (
     model_validator,
 )
 
+from deployments.families import FAMILIES, Family
 from deployments.protocol.parameters import Parameters
 
-Family = Literal["seq2seq", "causal", "vision", "handler"]
+if TYPE_CHECKING:
+    FamilyName = str
+else:
+    FamilyName = Literal[tuple(FAMILIES)]
 ToolFormat = Literal["auto", "json", "xml", "llama3", "deepseek"]
 MEGABYTE = 2**20
-# A handler runs its own code, one call at a time, so the rest of a model's settings mean nothing to it.
-HANDLER_KEYS = frozenset(
-    {"family", "source", "revision", "trust_remote_code", "compile", "max_queue"}
-    | {"gpus", "cpus", "threads", "accelerator_type", "autoscaling"}
-)
 
 
 class ConfigError(ValueError):
@@ -160,7 +159,7 @@ class Compat(Section):
 
 
 class ModelSettings(Section):
-    family: Family
+    family: FamilyName
     source: Source
     revision: Name | None = None
     tokenizer: Source | None = None
@@ -204,17 +203,18 @@ class ModelSettings(Section):
 
     @model_validator(mode="after")
     def _check_family(self) -> Self:
-        for key, field in type(self).model_fields.items() if self.family == "handler" else ():
-            if key not in HANDLER_KEYS and getattr(self, key) != field.default:
-                raise ValueError(f"'{key}' would have no effect on a handler, which runs its own code")
-        if self.processor and self.family != "vision":
-            raise ValueError(f"'processor' is for the vision family, and this model is {self.family}")
+        self.traits.check_settings(self)
         return self
 
     @property
+    def traits(self) -> type[Family]:
+        """The class of this model's family. Ask it what the model accepts and can do, rather than compare names."""
+        return FAMILIES[self.family]
+
+    @property
     def capacity(self) -> int:
-        """The requests that one replica holds, running and waiting. A handler runs one at a time."""
-        return (1 if self.family == "handler" else self.max_batch) + self.max_queue
+        """The requests that one replica holds, running and waiting."""
+        return self.traits.concurrency(self) + self.max_queue
 
 
 class ImageSettings(Section):

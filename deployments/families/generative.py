@@ -1,52 +1,54 @@
-"""A model's deployment: Serve's side of a Worker, or of a repository's own handler."""
+"""The Serve class that the families which generate text share: Serve's side of a Worker."""
 
 import asyncio
 import logging
-import math
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING
 
-from deployments.config import ModelSettings, Settings
-from deployments.planning.machine import limit_spinning, usable_cores
-from deployments.protocol import Event, HandlerCall, ModelInfo, PreparedMedia, Request, Span
-from deployments.protocol.errors import LoadFailed, ModelyardError, Unavailable
-from deployments.serving.garbage import collect_regularly
-from deployments.serving.logs import log_through_serve
-from deployments.serving.metrics import EngineMetrics
-from deployments.serving.monitor import post_info, withdraw_info
+from deployments.families.base import Family
+from deployments.protocol import Event, PreparedMedia, Request, Span
+from deployments.protocol.errors import ModelyardError, Unavailable
 
-if TYPE_CHECKING:  # the builder and the ingress import this module, and must not import torch
-    from deployments.worker.handler_runner import Handler
+if TYPE_CHECKING:
+    from deployments.config import ModelSettings, Settings
     from deployments.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-Loaded = TypeVar("Loaded")
-REPORT_SECONDS = 1
-GPU_THREADS = 4  # enough to feed a card, where several replicas share a node
 
-
-class Model:
+class GenerativeModel(Family):
     """Its methods return a ModelyardError rather than raise it: serving/remote.py says why."""
 
-    async def __init__(self, name: str, settings: Settings, gpus: float) -> None:  # type: ignore[misc]
+    @classmethod
+    def check_settings(cls, model: "ModelSettings") -> None:
+        if model.processor and not cls.reads_media:
+            raise ValueError(f"'processor' is for the vision family, and this model is {cls.name}")
+
+    @classmethod
+    def concurrency(cls, model: "ModelSettings") -> int:
+        return model.max_batch
+
+    @classmethod
+    def autoscaling_target(cls, model: "ModelSettings") -> float:
+        return max(1, 0.75 * model.max_batch)  # growing before the batch is full leaves the new replica time to load
+
+    async def __init__(self, name: str, settings: "Settings", gpus: float) -> None:  # type: ignore[misc]
+        from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
+
         model = settings.models[name]
 
         def load() -> "Worker":
             from deployments.worker.worker import Worker
 
-            device = _choose_device(name, settings, gpus)
-            threads = _choose_threads(model, device)
+            device = choose_device(name, settings, gpus)
+            threads = choose_threads(model, device)
             return Worker(name, model, settings.limits, device, gpu_share=gpus or 1.0, threads=threads)
 
         self._name = name
-        self._worker = await _start(name, load)
-        self._info = self._worker.info()
-        post_info(self._info)
-        self._reporting = asyncio.create_task(self._report(EngineMetrics(name)))
-        self._collecting = asyncio.create_task(collect_regularly())
+        self._worker = await start_replica(name, load)
+        self._reporter = Reporter(name, self._worker.info, self._worker.load)
 
     async def stream(
         self, request: Request, prepared: PreparedMedia | None
@@ -90,83 +92,7 @@ class Model:
             await self.check_health()
             raise
 
-    async def _report(self, metrics: EngineMetrics) -> None:
-        while True:
-            metrics.record(self._worker.load())
-            if self._info.compiled == "pending" and (info := self._worker.info()) != self._info:
-                await asyncio.to_thread(post_info, info)
-                self._info = info
-            await asyncio.sleep(REPORT_SECONDS)
-
     async def __del__(self) -> None:
-        if hasattr(self, "_reporting"):  # Serve also calls this after a failed start
-            self._reporting.cancel()
-            self._collecting.cancel()
-            withdraw_info()
+        if hasattr(self, "_reporter"):  # Serve also calls this after a failed start
+            self._reporter.close()
             await asyncio.to_thread(self._worker.close)
-
-
-class HandlerModel:
-    async def __init__(self, name: str, settings: Settings, gpus: float, problem: str | None) -> None:  # type: ignore[misc]
-        """`problem` is why the builder could not read the repository's requirements, if it could not."""
-        model = settings.models[name]
-
-        def load() -> tuple["Handler", str]:
-            # torch reads this when it is first imported, by us or by the handler.
-            os.environ["OMP_NUM_THREADS"] = str(_choose_threads(model, "cuda" if gpus else "cpu"))
-            from deployments.loading.files import fetch
-            from deployments.worker.handler_runner import Handler
-
-            device = _choose_device(name, settings, gpus)
-            folder = fetch(model)  # first, since it explains a missing or gated repository better
-            if problem:
-                raise LoadFailed(problem)
-            return Handler(folder, settings.limits), device
-
-        self._handler, device = await _start(name, load)
-        post_info(ModelInfo("handler", device=device))
-        logger.info("%s: ready", name)
-
-    async def call(self, call: HandlerCall) -> bytes | ModelyardError:
-        try:
-            return await self._handler.call(call)
-        except ModelyardError as error:
-            return error
-
-    def __del__(self) -> None:
-        if hasattr(self, "_handler"):
-            withdraw_info()
-
-
-async def _start(name: str, load: Callable[[], Loaded]) -> Loaded:
-    log_through_serve()
-    limit_spinning()
-    logger.info("%s: starting", name)
-    try:
-        return await asyncio.to_thread(load)
-    except LoadFailed as error:
-        logger.error("%s: cannot start: %s", name, error)
-        raise LoadFailed(error.message) from None  # the ingress reads this last line in Serve's status
-
-
-def _choose_device(name: str, settings: Settings, gpus: float) -> Literal["cpu", "cuda"]:
-    if not gpus:
-        return "cpu"
-    import torch
-
-    if torch.cuda.is_available():
-        return "cuda"
-    problem = "Ray gave this replica a GPU, but torch finds no usable CUDA device"
-    if settings.device == "cuda":
-        raise LoadFailed(f"{problem}, and the config says `device: cuda`; check the driver and the build of torch")
-    logger.warning("%s: %s, so it runs on the CPU", name, problem)
-    return "cpu"
-
-
-def _choose_threads(model: ModelSettings, device: str) -> int:
-    """Ray sets OMP_NUM_THREADS=1 for a replica that reserves less than a core."""
-    if model.threads:
-        return model.threads
-    if model.cpus and model.cpus >= 1:
-        return min(usable_cores(), math.floor(model.cpus))
-    return min(usable_cores(), GPU_THREADS) if device == "cuda" else usable_cores()

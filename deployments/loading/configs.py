@@ -6,45 +6,36 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto import modeling_auto
 
-from deployments.config import Family
+from deployments.families import FAMILIES, Family
+from deployments.families.handler import HandlerModel
 from deployments.loading.failures import explaining, label
 from deployments.loading.files import adapter_base, descriptions, read_json
 from deployments.protocol.errors import LoadFailed
 
-# Vision comes first: several of its types also load as causal models, without their eyes.
-_NATIVE_TYPES: dict[Family, Any] = {
-    "vision": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-}
-AUTO_CLASSES: dict[Family, str] = {
-    "vision": "AutoModelForImageTextToText",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-    "causal": "AutoModelForCausalLM",
-}
 
-
-def find_family(source: str, revision: str | None = None, trust_remote_code: bool = False) -> Family:
+def find_family(source: str, revision: str | None = None, trust_remote_code: bool = False) -> type[Family]:
     """A repository that no family of ours can load is still served if it brings a handler."""
     folder = descriptions(source, revision, code=True)
     try:
         return family_of(base_folder(folder, trust_remote_code), source)
     except LoadFailed:
         if (folder / "handler.py").is_file() or (folder / "pipeline.py").is_file():
-            return "handler"
+            return HandlerModel
         raise
 
 
-def family_of(folder: Path, source: str) -> Family:
+def family_of(folder: Path, source: str) -> type[Family]:
     if not (config := read_json(folder / "config.json")):
         raise LoadFailed(f"'{label(source)}' has no config.json")
     model_type = config.get("model_type")
     # BERT and its kin have a causal class too, but their checkpoints were not trained to generate.
     heads = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
     if not any(name.endswith(heads) for name in config.get("architectures") or ()):
-        for family, types in _NATIVE_TYPES.items():
-            decoder_only = family == "seq2seq" and config.get("is_encoder_decoder") is False
-            if not decoder_only and (model_type in types or AUTO_CLASSES[family] in config.get("auto_map", ())):
+        for family in FAMILIES.values():
+            if not family.model_types or (family.encoder_decoder and config.get("is_encoder_decoder") is False):
+                continue
+            native = getattr(modeling_auto, family.model_types)
+            if model_type in native or family.auto_class in config.get("auto_map", ()):
                 return family
     raise LoadFailed(
         f"'{label(source)}' ({model_type}) does not generate text; serve it with `family: handler` and a handler.py"

@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = 3
 
 def fetch(settings: ModelSettings) -> Path:
     """Downloads all that the model needs to start offline, and returns its folder."""
-    if settings.family == "handler":
+    if settings.traits.runs_own_code:
         return _snapshot(settings.source, settings.revision, None)
     if settings.tokenizer:
         descriptions(settings.tokenizer, None, settings.trust_remote_code)

@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from deployments.config import ModelSettings
 from deployments.loading.adapters import merge_adapter
-from deployments.loading.configs import AUTO_CLASSES, family_of, is_native, load_config
+from deployments.loading.configs import family_of, is_native, load_config
 from deployments.loading.failures import explaining, label
 from deployments.loading.files import (
     INDEX,
@@ -40,9 +40,9 @@ def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> 
     described = descriptions(settings.source, settings.revision, code)
     base = adapter_base(described)
     family = family_of(descriptions(*base, code) if base else described, settings.source)
-    if family != settings.family:
+    if family.name != settings.family:
         raise LoadFailed(
-            f"'{label(settings.source)}' is a {family} model: set `family: {family}`, not {settings.family}"
+            f"'{label(settings.source)}' is a {family.name} model: set `family: {family.name}`, not {settings.family}"
         )
     own = fetch(settings)
     folder = with_weights(*base, code) if base else own
@@ -53,7 +53,7 @@ def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> 
         if (rows := embedding_rows(shards)) and rows != getattr(text_config, "vocab_size", rows):
             logger.warning("config.json states %d tokens, but the weights have %d", text_config.vocab_size, rows)
             text_config.vocab_size = rows
-        model, report = getattr(transformers, AUTO_CLASSES[family]).from_pretrained(
+        model, report = getattr(transformers, str(family.auto_class)).from_pretrained(
             folder,
             config=config,
             dtype=_dtype(settings, config, device),

@@ -46,7 +46,7 @@ class MediaPipeline:
 
     async def warm(self) -> None:
         for name, model in self._settings.models.items():
-            if model.family == "vision":
+            if model.traits.reads_media:
                 try:
                     await self._processor(name)
                 except Unavailable as error:
@@ -89,7 +89,7 @@ class MediaPipeline:
     def _check(self, model: str, sources: list[MediaSource]) -> None:
         """Whatever can be refused before any work is done."""
         limits = self._settings.limits
-        if self._settings.models[model].family != "vision":
+        if not self._settings.models[model].traits.reads_media:
             raise InvalidRequest(f"the model '{model}' reads only text, and the request has an image or a video")
         if len(sources) > limits.images:
             raise InvalidRequest(f"{len(sources)} images and videos are more than {limits.images} (limits.images)")

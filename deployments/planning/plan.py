@@ -16,7 +16,6 @@ MOST_HELPERS = 8  # replicas of the image pool, or of the ingress, unless the se
 CORES_PER_HELPER = 8
 INGRESS_TARGET = 128  # requests in flight at one replica
 IMAGES_TARGET = 4
-HANDLER_TARGET = 2  # one call running and one waiting
 # Serve's own timing would take about a minute to answer a burst.
 TIMING = {"upscale_delay_s": 5, "look_back_period_s": 10, "metrics_interval_s": 2}
 
@@ -80,7 +79,7 @@ def plan(settings: Settings, nodes: Sequence[Node]) -> Plan:
     ingress_replicas = min(helpers, math.ceil(batched / INGRESS_TARGET))
     ingress = Placement(_autoscaling(settings.ingress.autoscaling, INGRESS_TARGET, ingress_replicas))
     images = None
-    if any(model.family == "vision" for model in settings.models.values()):
+    if any(model.traits.reads_media for model in settings.models.values()):
         images = Placement(_autoscaling(settings.images.autoscaling, IMAGES_TARGET, helpers), settings.images.cpus or 0)
 
     warnings = [f"{name}: {advice}" for name, model in on_gpus.items() if (advice := check_share(model.gpus))]
@@ -156,9 +155,7 @@ def _nominal_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
 
 
 def _model_autoscaling(model: ModelSettings, most: int) -> dict[str, Any]:
-    # Growing before the batch is full leaves the new replica time to load.
-    target = HANDLER_TARGET if model.family == "handler" else max(1, 0.75 * model.max_batch)
-    return _autoscaling(model.autoscaling, target, most)
+    return _autoscaling(model.autoscaling, model.traits.autoscaling_target(model), most)
 
 
 def _autoscaling(stated: Autoscaling, target: float, most: int) -> dict[str, Any]:

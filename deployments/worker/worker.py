@@ -128,7 +128,7 @@ class Worker:
         settings = self._settings
         model = self._model = load_model(settings, self._device, gpu_share)
         self._dtype = str(model.dtype).removeprefix("torch.")
-        processor = load_processor(settings) if settings.family == "vision" else None
+        processor = load_processor(settings) if settings.traits.reads_media else None
         tokenizer = self._tokenizer = processor.tokenizer if processor else load_tokenizer(settings)
         text_config, stated = model.config.get_text_config(decoder=True), model.generation_config
         rows = text_config.vocab_size
@@ -160,7 +160,7 @@ class Worker:
 
     def _start_batching(self, context: int, gpu_share: float) -> Batching | None:
         try:
-            runner = runner_class(self._model, self._settings.family)(self._model, self._encodings)
+            runner = runner_class(self._model, self._settings.traits)(self._model, self._encodings)
             if self._settings.quantize:
                 quantize(self._model, runner.unpacked_modules())
             batching = start_batching(runner, self._settings, context, gpu_share)
@@ -196,7 +196,7 @@ class Worker:
         constraint = self._codec.constraint(request, prompt, decoding.eos_ids)
         if constraint and decoding.beams > 1:
             raise InvalidRequest("a grammar does not work with beam search; set num_beams to 1", "num_beams")
-        placed = place(self._model.config, self._tokenizer, tokens, media) if self._settings.family == "vision" else []
+        placed = place(self._model.config, self._tokenizer, tokens, media) if self._settings.traits.reads_media else []
         seed = secrets.randbits(53) if decoding.parameters.seed is None else decoding.parameters.seed
         jobs = []
         for index in range(request.n):

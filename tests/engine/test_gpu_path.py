@@ -17,6 +17,7 @@ from deployments.engine.cuda.setup import tune_for_gpu
 from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.kv_cache import sizing
 from deployments.engine.kv_cache.storage import KVCache, KVSpec
+from deployments.families.causal import CausalModel
 from deployments.worker import worker as worker_module
 from tests.support.architectures import ARCHITECTURES, write_text_model
 from tests.support.oracle import assert_parity, reference_model, token_cases, tuned, working
@@ -89,7 +90,7 @@ def test_no_tensor_strays_from_the_device(name, kind):
     with FakeTensorMode(), torch.no_grad():
         with torch.device("cuda"):
             model = loader.from_config(config, dtype=torch.bfloat16).eval()
-        runner = runner_class(model, "causal")(model, EncoderCache())
+        runner = runner_class(model, CausalModel)(model, EncoderCache())
         runner.pool = KVCache.allocate(runner.profile_kv_specs(self_check.sample_sequences(runner, 256)[0]), 4, 256)
         runner.attention = kind
         logits = self_check.packed_logits(runner)

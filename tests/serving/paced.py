@@ -8,17 +8,18 @@ from pathlib import Path
 from unittest.mock import patch
 
 from deployments import app
-from deployments.families.generative import Model
+from deployments.families import FAMILIES
+from deployments.families.causal import CausalModel
 
 STUCK_SECONDS = 20
 
 
 def build(args: dict):
-    with patch.object(app, "Model", PacedModel):
+    with patch.dict(FAMILIES, causal=PacedModel):
         return app.build(args)
 
 
-class PacedModel(Model):
+class PacedModel(CausalModel):
     async def __init__(self, *arguments):
         await super().__init__(*arguments)
         import torch

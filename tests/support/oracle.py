@@ -14,7 +14,7 @@ from PIL import Image
 from deployments.config import Limits, ModelSettings, Settings
 from deployments.engine import core, generate
 from deployments.engine.sampling.sampler import sample
-from deployments.loading.configs import AUTO_CLASSES
+from deployments.families import FAMILIES
 from deployments.media.pipeline import MediaPipeline
 from deployments.protocol import Chat, MediaSource, Request
 from deployments.protocol.parameters import Parameters
@@ -51,7 +51,7 @@ async def tuned(worker):
 
 
 def reference_model(family, source, **options):
-    loader = getattr(hf, AUTO_CLASSES[family])
+    loader = getattr(hf, FAMILIES[family].auto_class)
     return loader.from_pretrained(source, dtype=torch.float32, use_kernels=False, **options).eval()
 
 

@@ -37,11 +37,11 @@ async def predict(call: CurrentCall) -> Response:
     as `prompt` in the query string. A model of the `handler` family gets the body as it is.
     """
     model = call.settings.models[call.model]
-    if model.family == "handler":
+    if model.traits.runs_own_code:
         return await call_handler(call)
     compat = model.compat
     if compat.wrap_in_chat is None:
-        compat = compat.model_copy(update={"wrap_in_chat": model.family == "vision"})
+        compat = compat.model_copy(update={"wrap_in_chat": model.traits.reads_media})
     task = read_task(call, compat)
     if task.options.stream:
         return _stream(call, task)

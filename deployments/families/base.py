@@ -1,0 +1,37 @@
+"""What every family states about itself."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from deployments.config import ModelSettings
+
+
+class Family:
+    """A subclass is the Serve class of its models, and its class attributes describe the family to all other code.
+
+    The config, the API and the worker all read that description. So a family's file imports Ray, torch and the
+    packages above this one only inside the methods that run in a replica.
+    """
+
+    name: ClassVar[str]  # the value of `family` in a config
+    auto_class: ClassVar[str | None] = None  # the class of transformers that loads it
+    model_types: ClassVar[str | None] = None  # the name of transformers' table of the types that this class loads
+    pipeline_tag: ClassVar[str | None] = None  # the Hub's name for its task
+    encoder_decoder: ClassVar[bool] = False
+    reads_media: ClassVar[bool] = False  # takes images and video, so it needs a processor and the image pool
+    runs_own_code: ClassVar[bool] = False  # needs its whole repository, and answers POST /models/NAME alone
+
+    @classmethod
+    def check_settings(cls, model: "ModelSettings") -> None:
+        """Raises ValueError for a setting that would have no effect on this family."""
+        raise NotImplementedError
+
+    @classmethod
+    def concurrency(cls, model: "ModelSettings") -> int:
+        """How many requests one replica works on at once."""
+        raise NotImplementedError
+
+    @classmethod
+    def autoscaling_target(cls, model: "ModelSettings") -> float:
+        """The ongoing requests at one replica above which Serve adds another."""
+        raise NotImplementedError

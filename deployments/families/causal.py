@@ -1,0 +1,10 @@
+"""Decoder-only text models, such as Llama and DeepSeek."""
+
+from deployments.families.generative import GenerativeModel
+
+
+class CausalModel(GenerativeModel):
+    name = "causal"
+    auto_class = "AutoModelForCausalLM"
+    model_types = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+    pipeline_tag = "text-generation"
