@@ -58,8 +58,9 @@ def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequ
     options = _options(name, settings, placement, {} if placement.gpus else away_from_gpus(nodes))
     options["max_constructor_retry_count"] = START_ATTEMPTS
     if not model.traits.runs_own_code:
-        # Above the engine's capacity, so that the excess gets its 429 instead of waiting in Serve's queue.
-        options["max_ongoing_requests"] = 2 * model.capacity
+        # Nothing should wait in Serve's queue, where the scheduler cannot see it and no 429 is sent. Each request
+        # that a replica holds may be a list, with up to a batch of prompts under way.
+        options["max_ongoing_requests"] = model.capacity * (model.max_batch + 1)
         options["request_router_config"] = {
             "request_router_class": PrefixRouter,
             "request_router_kwargs": {"max_batch": model.max_batch},

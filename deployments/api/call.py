@@ -1,6 +1,7 @@
 """One HTTP request as a route sees it: its body, the model that it names, and the way to that model."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import replace
@@ -72,11 +73,19 @@ class Call:
         if media and not model.traits.reads_media:
             raise InvalidRequest(f"'{self.model}' is a text model and cannot read the {media[0].kind}.", "messages")
         limits.check_request(self.settings.limits, requests[0], media)
-        runs = (self._run(replace(request, id=self.id), media, index) for index, request in enumerate(requests))
         if len(requests) == 1:
-            return next(runs)
-        # No more than a batch at a time, so that a long list neither overflows the queue nor keeps others out of it.
-        return _merge(runs, min(len(requests), max(1, model.max_batch // requests[0].n)))
+            return self._run(replace(requests[0], id=self.id), media, 0)
+        return self._run_list(requests, media)
+
+    async def _run_list(self, requests: list[Request], media: list[MediaSource]) -> Batches:
+        list_id = uuid.uuid4().hex  # not the request's id, which a caller may choose and use twice
+        listed = (replace(request, id=self.id, list_id=list_id) for request in requests)
+        runs = (self._run(request, media, index) for index, request in enumerate(listed))
+        # One batch of prompts at a time keeps the model busy; more would only wait in its queue.
+        lanes = min(len(requests), max(1, self.settings.models[self.model].max_batch // requests[0].n))
+        async with self.backend.admit_list(self.model), aclosing(_merge(runs, lanes)) as batches:
+            async for batch in batches:
+                yield batch
 
     async def _run(self, request: Request, media: list[MediaSource], index: int) -> Batches:
         finished = 0

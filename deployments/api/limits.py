@@ -23,8 +23,7 @@ def check_request(limits: Limits, request: Request, media: list[MediaSource]) ->
     check(limits, "stops", len(stops), "stop strings", "stop")
     check(limits, "stop_characters", max(map(len, stops), default=0), "characters in a stop string", "stop")
     check(limits, "images", len(media), "images and videos", "messages")
-    new_tokens = "max_new_tokens" if request.route == "huggingface" else "max_tokens"
-    check(limits, "new_tokens", parameters.max_new_tokens, "new tokens", new_tokens)
+    check(limits, "new_tokens", parameters.max_new_tokens, "new tokens", request.conventions.length_param)
     check(limits, "new_tokens", parameters.min_new_tokens, "new tokens", "min_new_tokens")
     check(limits, "listed_tokens", sum(map(len, parameters.bad_words_ids or ())), "token ids", "bad_words_ids")
     for name in ("logit_bias", "suppress_tokens", "begin_suppress_tokens", "eos_token_id", "forced_eos_token_id"):
@@ -34,7 +33,7 @@ def check_request(limits: Limits, request: Request, media: list[MediaSource]) ->
         if isinstance(source.reference, tuple):
             check(limits, "video_frames", len(source.reference), "frames in a video", "messages")
     if request.grammar:
-        _check_schema(limits, request.grammar.value, "grammar" if request.route == "huggingface" else "response_format")
+        _check_schema(limits, request.grammar.value, request.conventions.grammar_param)
     if isinstance(request.prompt, Chat) and request.prompt.tools:
         _check_schema(limits, request.prompt.tools, "tools")
 

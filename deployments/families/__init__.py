@@ -6,8 +6,6 @@ from deployments.families.handler import HandlerModel
 from deployments.families.seq2seq import Seq2SeqModel
 from deployments.families.vision import VisionModel
 
-# A checkpoint belongs to the first family that can load it. Several vision models would also load as causal ones,
-# without their image encoder, so the order matters.
-FAMILIES: dict[str, type[Family]] = {each.name: each for each in (VisionModel, Seq2SeqModel, CausalModel, HandlerModel)}
+FAMILIES: dict[str, type[Family]] = {each.name: each for each in (Seq2SeqModel, CausalModel, VisionModel, HandlerModel)}
 
 __all__ = ["FAMILIES", "Family"]

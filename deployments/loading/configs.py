@@ -31,7 +31,8 @@ def family_of(folder: Path, source: str) -> type[Family]:
     # BERT and its kin have a causal class too, but their checkpoints were not trained to generate.
     heads = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
     if not any(name.endswith(heads) for name in config.get("architectures") or ()):
-        for family in FAMILIES.values():
+        # Vision comes first: several of its types would also load as causal models, without their image encoder.
+        for family in sorted(FAMILIES.values(), key=lambda family: not family.reads_media):
             if not family.model_types or (family.encoder_decoder and config.get("is_encoder_decoder") is False):
                 continue
             native = getattr(modeling_auto, family.model_types)

@@ -4,6 +4,7 @@ from deployments.protocol.backend import Backend
 from deployments.protocol.events import Event, Finish, FinishReason, Span, Token, ToolCall
 from deployments.protocol.requests import (
     Chat,
+    Conventions,
     Grammar,
     HandlerCall,
     Media,
@@ -18,6 +19,7 @@ from deployments.protocol.status import EngineLoad, ModelInfo, ModelStatus, Stat
 __all__ = [
     "Backend",
     "Chat",
+    "Conventions",
     "EngineLoad",
     "Event",
     "Finish",

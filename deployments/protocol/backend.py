@@ -1,6 +1,7 @@
 """The boundary between the HTTP API and the models."""
 
 from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from deployments.protocol.events import Event, Span
@@ -13,6 +14,9 @@ class Backend(Protocol):
 
     def generate(self, model: str, request: Request, media: list[MediaSource]) -> AsyncGenerator[list[Event], None]:
         """`media` is in the order of its parts in the messages. Closing the generator cancels the request."""
+
+    def admit_list(self, model: str) -> AbstractAsyncContextManager[None]:
+        """Holds one place in the model's queue for a whole list of prompts. `generate` then refuses none of them."""
 
     async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]: ...
 

@@ -8,7 +8,6 @@ import numpy as np
 from deployments.protocol.parameters import Parameters
 
 MediaKind = Literal["image", "video"]
-Route = Literal["huggingface", "completions", "chat"]
 
 # {"role", "content", and perhaps "tool_calls", "tool_call_id", "name", "reasoning_content"}, as OpenAI spells them.
 # `content` is a string, None, or a list of {"type": "text", "text": ...}, {"type": "image"} and {"type": "video"}.
@@ -60,12 +59,23 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class Conventions:
+    """What the caller's dialect decides where nothing else does. The defaults are those of Hugging Face."""
+
+    new_tokens: int | None = 256  # None: the rest of the context
+    samples: bool = False  # whether tokens are drawn at random
+    length_param: str = "max_new_tokens"  # this and the next: the dialect's name for a field, for error messages
+    grammar_param: str = "grammar"
+    needs_prompt_logprobs: bool = False  # with `echo`, a model that cannot score its prompt must refuse
+
+
+@dataclass(frozen=True)
 class Request:
     """One prompt, validated."""
 
     prompt: str | list[int] | Chat
     parameters: Parameters = field(default_factory=Parameters)
-    route: Route = "huggingface"  # decides the parameters that nothing else sets
+    conventions: Conventions = Conventions()
     n: int = 1
     stream: bool = False
     grammar: Grammar | None = None
@@ -74,7 +84,9 @@ class Request:
     truncate: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: bool = True  # for a string prompt
+    reports_seed: bool = False  # the reply shows its seed, so stating that seed must give the same reply again
     id: str = ""
+    list_id: str | None = None  # the same for all prompts of one list, which the ingress has admitted as a whole
 
 
 @dataclass(frozen=True)

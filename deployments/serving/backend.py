@@ -1,8 +1,8 @@
 """The API's Backend, made of Serve handles."""
 
 import logging
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
 from ray.serve.handle import DeploymentHandle
@@ -45,11 +45,19 @@ class ServeBackend:
             else:
                 yield await remote.call("complete", request, prepared)
 
+        place = nullcontext() if request.list_id else remote.admit(self._capacities[model])
         with self._metrics.observe(model) as finishes:
-            async with remote.admit(self._capacities[model]), aclosing(self._retry(model, attempt)) as batches:
+            async with place, aclosing(self._retry(model, attempt)) as batches:
                 async for events in batches:
                     finishes.extend(event.finish for event in events if event.finish)
                     yield events
+
+    @asynccontextmanager
+    async def admit_list(self, model: str) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            with self._metrics.observe_failure(model):  # once it is admitted, each prompt is counted on its own
+                await stack.enter_async_context(self._models[model].admit(self._capacities[model]))
+            yield
 
     async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]:
         return await self._call(model, "tokenize", text, add_special_tokens)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ray.serve.metrics import Counter, Gauge, Histogram
@@ -54,16 +54,22 @@ class RequestMetrics:
         """Records and logs one request. The caller adds each choice's Finish to the list."""
         finishes: list[Finish] = []
         start = time.monotonic()
-        outcome = "ok"
-        try:
+        with self.observe_failure(model, finishes):
             yield finishes
+        self._record(model, "ok", finishes, time.monotonic() - start)
+
+    @contextmanager
+    def observe_failure(self, model: str, finishes: Sequence[Finish] = ()) -> Iterator[None]:
+        """Records and logs a request only if it ends here with an error."""
+        start = time.monotonic()
+        try:
+            yield
         except BaseException as error:
             outcome = next((name for kinds, name in OUTCOMES if isinstance(error, kinds)), "error")
-            raise
-        finally:
             self._record(model, outcome, finishes, time.monotonic() - start)
+            raise
 
-    def _record(self, model: str, outcome: str, finishes: list[Finish], seconds: float) -> None:
+    def _record(self, model: str, outcome: str, finishes: Sequence[Finish], seconds: float) -> None:
         tags = {"model": model}
         self._requests.inc(tags=tags | {"outcome": outcome})
         if outcome == "ok":

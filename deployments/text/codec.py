@@ -59,7 +59,7 @@ class TextCodec:
         reply = self._reply_format(request, prompt)
         if not reply.constrained:
             return None
-        param = "tools" if reply.answer is None else "grammar" if request.route == "huggingface" else "response_format"
+        param = "tools" if reply.answer is None else request.conventions.grammar_param
         try:
             grammar = reply.grammar(self._first_space)
         except (AttributeError, TypeError, ValueError) as error:

@@ -13,7 +13,6 @@ from deployments.protocol.parameters import Parameters
 logger = logging.getLogger(__name__)
 
 _GREEDY_BELOW = 1e-4  # a temperature
-_NEW_TOKENS = {"huggingface": 256, "completions": 16}  # a chat gets the rest of the context
 _UNSUPPORTED = (
     *("guidance_scale", "sequence_bias", "exponential_decay_length_penalty", "top_h", "penalty_alpha"),
     *("watermarking_config", "dola_layers", "force_words_ids", "diversity_penalty", "max_time", "token_healing"),
@@ -64,7 +63,7 @@ class Rules:
         """The longest prompt that leaves room for the reply: all of a stated length, else up to half the context."""
         if self.encoder_decoder:
             return self.context
-        unstated = _either(self.effective_defaults.max_new_tokens, _NEW_TOKENS.get(request.route), 1)
+        unstated = _either(self.effective_defaults.max_new_tokens, request.conventions.new_tokens, 1)
         return max(self.context - _either(request.parameters.max_new_tokens, min(unstated, self.context // 2)), 1)
 
     def resolve(self, request: Request, prompt_tokens: int) -> Decoding:
@@ -89,7 +88,7 @@ class Rules:
 
     def _is_sampled(self, request: Request) -> bool:
         asked, defaults, checkpoint = request.parameters, self.defaults, self.checkpoint
-        if request.route == "huggingface":
+        if not request.conventions.samples:
             implied = any(value is not None for value in (asked.temperature, asked.top_p, asked.top_k))
             return _either(asked.do_sample, defaults.do_sample, implied or None, checkpoint.do_sample, False)
         by_request, by_default = (layer.temperature is not None or None for layer in (asked, defaults))
@@ -107,7 +106,7 @@ class Rules:
             )
         if stated is None:
             wanted = _either(
-                *(length for length in others if length and length > 0), _NEW_TOKENS.get(request.route), room
+                *(length for length in others if length and length > 0), request.conventions.new_tokens, room
             )
             return min(max(wanted, request.parameters.min_new_tokens or 0), room, self.new_tokens_limit)
         if stated <= 0 and request.parameters.max_new_tokens is None:

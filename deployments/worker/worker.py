@@ -191,7 +191,7 @@ class Worker:
         if (largest := max(tokens)) >= self._rows:
             raise InvalidRequest(f"the prompt holds token {largest}, but the model has weights for {self._rows} tokens")
         scored = request.echo and request.logprobs is not None
-        if scored and self.rules.encoder_decoder and request.route != "huggingface":
+        if scored and self.rules.encoder_decoder and request.conventions.needs_prompt_logprobs:
             raise InvalidRequest("an encoder-decoder model gives no log-probabilities for its prompt", "echo")
         constraint = self._codec.constraint(request, prompt, decoding.eos_ids)
         if constraint and decoding.beams > 1:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import httpx
@@ -80,6 +81,9 @@ class ScriptedBackend:
             count = sum(each.token is not None for each in self.script)
             event = replace(event, finish=Finish(self.reason, 3, count, cached_tokens=2, seed=seed))
         return event
+
+    def admit_list(self, model):
+        return nullcontext()
 
     async def tokenize(self, model, text, add_special_tokens):
         return [Span(1, "", 0, 0)] * add_special_tokens + [Span(7, text, 0, len(text))]

@@ -6,6 +6,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from deployments.api.conventions import CHAT, COMPLETIONS
 from deployments.protocol import Chat, Event, Grammar, MediaSource, Token, ToolCall
 from deployments.protocol.errors import ContextTooLong, Unavailable
 from deployments.protocol.parameters import Parameters
@@ -31,7 +32,7 @@ async def test_completion(sdk, backend):
     reply = await sdk.completions.create(model="chat", prompt="Hi", max_tokens=5, stop="x", user="me")
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("Hello 世界", "stop")
     assert (reply.usage.total_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (7, 2)
-    assert (backend.request.route, backend.request.logprobs) == ("completions", None)
+    assert (backend.request.conventions, backend.request.logprobs) == (COMPLETIONS, None)
     assert backend.request.parameters == Parameters(max_new_tokens=5, stop=("x",))
 
 
@@ -127,7 +128,7 @@ async def test_chat_options(client, backend):
     assert backend.request.prompt == Chat(
         USER + history, TOOLS, "required", "weather", False, {"enable_thinking": False}
     )
-    assert (backend.request.route, backend.request.parameters) == ("chat", Parameters(max_new_tokens=3))
+    assert (backend.request.conventions, backend.request.parameters) == (CHAT, Parameters(max_new_tokens=3))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, nullcontext
 
 import uvicorn
 
@@ -24,6 +24,9 @@ class LocalBackend:
         async with aclosing(self.workers[model].generate(request, prepared)) as batches:
             async for events in batches:
                 yield events
+
+    def admit_list(self, model):
+        return nullcontext()
 
     async def tokenize(self, model, text, add_special_tokens):
         return await self.workers[model].tokenize(text, add_special_tokens)

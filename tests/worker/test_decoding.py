@@ -2,16 +2,19 @@
 
 import pytest
 
+from deployments.api.conventions import CHAT, COMPLETIONS, HUGGING_FACE
 from deployments.protocol import Request
 from deployments.protocol.errors import ContextTooLong, InvalidRequest
 from deployments.protocol.parameters import Parameters
 from deployments.worker.decoding import Rules, checkpoint_parameters
 
+ROUTES = {"huggingface": HUGGING_FACE, "completions": COMPLETIONS, "chat": CHAT}
+
 
 def resolve(asked=(), route="huggingface", defaults=(), checkpoint=(), prompt=10, encoder_decoder=False):
     layers = Parameters(**dict(defaults)), checkpoint_parameters(dict(checkpoint))
     rules = Rules(*layers, frozenset({2}), 100, context=1000, encoder_decoder=encoder_decoder, new_tokens_limit=995)
-    return rules.resolve(Request("", Parameters(**dict(asked)), route), prompt)
+    return rules.resolve(Request("", Parameters(**dict(asked)), ROUTES[route]), prompt)
 
 
 def test_the_request_wins_over_defaults_and_those_over_the_checkpoint():

@@ -10,6 +10,7 @@ from starlette.datastructures import QueryParams
 from deployments.api import limits
 from deployments.api.body import Binary, as_object, validate
 from deployments.api.call import Call
+from deployments.api.conventions import HUGGING_FACE
 from deployments.api.grammars import Format
 from deployments.api.messages import ChatMessage, ChatOptions, Part, check_message_count
 from deployments.api.options import Options, Shape
@@ -190,7 +191,7 @@ def _requests(prompts: list[str | Chat], options: GenerateOptions, compat: Compa
         Request(
             prompt,
             parameters,
-            "huggingface",
+            HUGGING_FACE,
             n=options.choices * options.best_of,
             stream=options.stream,
             grammar=grammar,
@@ -199,6 +200,7 @@ def _requests(prompts: list[str | Chat], options: GenerateOptions, compat: Compa
             truncate=truncate,
             truncation_side=side,
             add_special_tokens=options.add_special_tokens,
+            reports_seed=options.detailed,
         )
         for prompt in prompts
     ]

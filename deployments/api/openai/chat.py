@@ -6,6 +6,7 @@ from starlette.responses import Response
 from deployments.api.body import as_object, validate
 from deployments.api.call import CurrentCall
 from deployments.api.choices import Choice
+from deployments.api.conventions import CHAT
 from deployments.api.grammars import Format
 from deployments.api.messages import ChatMessage, ChatOptions, Effort, check_message_count
 from deployments.api.openai.common import (
@@ -42,7 +43,7 @@ async def chat_completions(call: CurrentCall) -> Response:
     request = Request(
         chat,
         body.to_parameters(),
-        "chat",
+        CHAT,
         n=body.n,
         stream=body.stream,
         grammar=body.response_format.to_grammar("response_format") if body.response_format else None,

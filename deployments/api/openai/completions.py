@@ -10,6 +10,7 @@ from deployments.api import limits
 from deployments.api.body import as_object, validate
 from deployments.api.call import CurrentCall
 from deployments.api.choices import Choice, logprob
+from deployments.api.conventions import COMPLETIONS
 from deployments.api.grammars import Format
 from deployments.api.openai.common import OpenAiOptions, chunks, envelope, finish_reason, plain_reply, token_name
 from deployments.api.wire import EventStream, Json
@@ -51,7 +52,7 @@ async def completions(call: CurrentCall) -> Response:
         Request(
             prompt,
             parameters,
-            "completions",
+            COMPLETIONS,
             n=body.n,
             stream=body.stream,
             grammar=grammar,

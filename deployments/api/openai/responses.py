@@ -12,6 +12,7 @@ from deployments.api import wire
 from deployments.api.body import as_object, validate
 from deployments.api.call import Batches, Call, CurrentCall
 from deployments.api.choices import Choice, collect
+from deployments.api.conventions import CHAT
 from deployments.api.grammars import Format
 from deployments.api.messages import (
     CalledFunction,
@@ -90,7 +91,7 @@ async def responses(call: CurrentCall) -> Response:
     request = Request(
         chat,
         body.to_parameters(),
-        "chat",
+        CHAT,
         stream=body.stream,
         grammar=body.text.format.to_grammar("text.format") if body.text.format else None,
         logprobs=body.top_logprobs if logprobs else None,
