@@ -1,4 +1,4 @@
-"""The HTTP dialects. Each translates to `Request` and from `Event`; none knows Ray or torch."""
+"""The HTTP dialects. Each translates to `Request` and from `Event`; none imports Ray or torch."""
 
 from deployments.api.app import create_app
 

@@ -1,4 +1,4 @@
-"""The table of routes, and the application around it."""
+"""The table of routes, and the FastAPI application that serves them."""
 
 import time
 from functools import cache, partial
@@ -26,7 +26,7 @@ from deployments.protocol import Backend
 
 PLAYGROUND = Path(__file__).parent.parent / "playground"
 
-# These answer under /models/NAME, and at the root for the model that the body names.
+# Each of these is served under /models/NAME, and also at the root, where the request's body names the model.
 MODEL_ROUTES: tuple[Route, ...] = (
     ("POST", "/v1/chat/completions", chat_completions),
     ("POST", "/v1/completions", completions),
@@ -54,7 +54,7 @@ def create_app(
     """Turn `send_request_id` off behind a proxy that adds X-Request-ID to replies itself, as Ray's does."""
     app = FastAPIOffline(
         title="modelyard",
-        swagger_ui_parameters={"validatorUrl": None},  # or the page would send our address to swagger.io
+        swagger_ui_parameters={"validatorUrl": None},  # otherwise the page sends our address to swagger.io
         redoc_url=None,
         static_url="/docs/static",
         redirect_slashes=False,
@@ -71,7 +71,9 @@ def create_app(
     app.mount("/ui", StaticFiles(directory=PLAYGROUND, check_dir=False))
 
     app.add_middleware(Gateway, limits=settings.limits, api_key=api_key, send_request_id=send_request_id)
-    if settings.ingress.cors_origins:  # outside the gateway: a preflight has no key, and errors need the headers too
+    # Added last, so that it wraps the gateway: a CORS preflight request carries no API key, and error replies need the
+    # CORS headers too.
+    if settings.ingress.cors_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.ingress.cors_origins,
@@ -89,7 +91,7 @@ async def _playground(request: Request) -> Response:
 
 
 async def _no_route(request: Request, error: Any) -> Response:
-    """Hands Starlette's own refusals to the gateway, so that its {"detail"} never leaves the server."""
+    """Raises Starlette's 404 and 405 as our own errors, so that clients never get its {"detail": ...} format."""
     if error.status_code == 405:
         raise WrongMethod(f"This route does not take {request.method}. The routes are listed at /docs.")
     raise NoSuchRoute("There is no such route. The routes are listed at /docs.")

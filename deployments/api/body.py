@@ -1,4 +1,4 @@
-"""From the bytes of a body, as people send them, to JSON or to a raw image, video or sound."""
+"""Decodes a request's body as JSON or as a raw image, video or audio file, tolerating common client mistakes."""
 
 import json
 import re
@@ -29,7 +29,7 @@ class Binary:
 
 
 def decode(data: bytes, content_type: str, limits: Limits) -> Any:
-    """Returns a `Binary` or parsed JSON. The bytes decide which, as the Content-Type is so often absent or wrong."""
+    """Returns a `Binary` or parsed JSON. The content decides which, since Content-Type is often absent or wrong."""
     header = Message()
     header["content-type"] = content_type
     if header.get_content_maintype() == "multipart":
@@ -50,7 +50,7 @@ def _as_binary(data: bytes, head: str, declared: str) -> Binary | None:
     if found == "audio":
         return Binary("audio", data)
     if found == "image" or CONTROL_CHARACTERS.search(head):
-        return Binary("image", data)  # if it is none, the image decoder names what it is
+        return Binary("image", data)  # if it is not an image, the image decoder's error names its format
     return None
 
 
@@ -62,7 +62,8 @@ def _text(data: bytes, detected: str, declared: str | None) -> str:
 
 
 def _parse_json(text: str, limits: Limits) -> Any:
-    # Parsed, "[]," is thirty times its size, so the count comes first. It errs upwards, by the marks inside strings.
+    # Count the items before parsing, because "[]," takes thirty times its size in memory once parsed. The count may be
+    # too high, since it includes the commas and brackets inside strings.
     if len(text) > limits.json_items and sum(map(text.count, ",[{")) > limits.json_items:
         raise TooLarge(f"The body has more than {limits.json_items} JSON items (limits.json_items).")
     too_deep = InvalidRequest(f"The body is nested more than {limits.json_depth} deep (limits.json_depth).")
@@ -92,11 +93,11 @@ def as_object(value: Any, name: str | None = None) -> dict[str, Any]:
 
 
 def validate(model: type[Model], value: Any, name: str = "") -> Model:
-    """`name` is where `value` stands in the body. The error names the field and never quotes its value."""
+    """`name` is the path of `value` within the body. The error names the field and never quotes its value."""
     try:
         return model.model_validate(value)
     except ValidationError as error:
-        # Of a union's branches, the one that got furthest is the one that the caller meant.
+        # A union gives one error for each branch. The most deeply nested error is from the branch the caller meant.
         problem = max(error.errors(include_url=False), key=lambda problem: len(_location(problem)))
     field = ".".join(filter(None, (name, *_location(problem))))[:200]
     if problem["type"] == "extra_forbidden":

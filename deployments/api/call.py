@@ -1,4 +1,4 @@
-"""One HTTP request as a route sees it: its body, the model that it names, and the way to that model."""
+"""One HTTP request as a route sees it: its body, the model that it names, and methods that call that model."""
 
 import asyncio
 import uuid
@@ -21,12 +21,15 @@ Batches = AsyncGenerator[list[Event], None]
 
 
 def hub_id(model: ModelSettings) -> str | None:
-    """None for a folder, whose path is not for callers to see. The settings make every folder absolute."""
+    """The model's Hub id, or None for a local folder, whose path callers must not see.
+
+    The settings make every folder's path absolute, which is how the two are told apart.
+    """
     return None if PurePath(model.source).is_absolute() else model.source
 
 
 def resolve(settings: Settings, name: Any) -> str:
-    """The entry that answers to a name or a Hub id."""
+    """Returns the configured name of the model that `name` refers to. `name` may also be a Hub id."""
     if name is not None and not isinstance(name, str):
         raise InvalidRequest("`model` must be a string.", "model")
     if name in settings.models:
@@ -56,7 +59,7 @@ class Call:
 
     @cached_property
     def model(self) -> str:
-        """The name in the path wins over the body's, and that over the query string's."""
+        """The model's name, taken from the path, or else from the body, or else from the query string."""
         name = self.http.path_params.get("name")
         if name is None and self.http.method == "POST" and isinstance(self.body, dict):
             name = self.body.get("model")
@@ -67,7 +70,10 @@ class Call:
             raise InvalidRequest(f"'{self.model}' runs its own handler.py, and answers only POST /models/{self.model}.")
 
     def generate(self, requests: list[Request], media: list[MediaSource]) -> Batches:
-        """Runs prompts that differ in nothing else. Choices are numbered through them all: prompt × n + choice."""
+        """Runs requests that differ only in their prompt.
+
+        Choices are numbered across all prompts: prompt index × n + choice index.
+        """
         self.refuse_handler()
         model = self.settings.models[self.model]
         if media and not model.traits.reads_media:
@@ -82,8 +88,8 @@ class Call:
         listed = (replace(request, id=self.id, list_id=list_id) for request in requests)
         runs = (self._run(request, media, index) for index, request in enumerate(listed))
         # One batch of prompts at a time keeps the model busy; more would only wait in its queue.
-        lanes = min(len(requests), max(1, self.settings.models[self.model].max_batch // requests[0].n))
-        async with self.backend.admit_list(self.model), aclosing(_merge(runs, lanes)) as batches:
+        concurrency = min(len(requests), max(1, self.settings.models[self.model].max_batch // requests[0].n))
+        async with self.backend.admit_list(self.model), aclosing(_merge(runs, concurrency)) as batches:
             async for batch in batches:
                 yield batch
 
@@ -98,11 +104,11 @@ class Call:
             raise Unavailable(f"'{self.model}' stopped before its reply was complete.")
 
 
-async def _merge(runs: Iterator[Batches], lanes: int) -> Batches:
-    """The first failure ends them all."""
-    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(lanes)
+async def _merge(runs: Iterator[Batches], concurrency: int) -> Batches:
+    """Consumes up to `concurrency` runs at once and merges their events. The first failure cancels all of them."""
+    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(concurrency)
 
-    async def lane() -> None:
+    async def consume() -> None:
         try:
             for run in runs:
                 async with aclosing(run):
@@ -113,15 +119,16 @@ async def _merge(runs: Iterator[Batches], lanes: int) -> Batches:
         else:
             await queue.put(None)
 
-    tasks = [asyncio.create_task(lane()) for _ in range(lanes)]
+    tasks = [asyncio.create_task(consume()) for _ in range(concurrency)]
+    running = len(tasks)
     try:
-        while lanes:
+        while running:
             events: list[Event] = []
             for item in [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]:
                 if isinstance(item, Exception):
                     raise item
                 if item is None:
-                    lanes -= 1
+                    running -= 1
                 else:
                     events += item
             if events:
@@ -133,7 +140,7 @@ async def _merge(runs: Iterator[Batches], lanes: int) -> Batches:
 
 
 async def _current(http: fastapi.Request) -> Call:
-    return Call(http)  # from a coroutine, because FastAPI would run a plain callable in a thread
+    return Call(http)  # the dependency is async because FastAPI would run a plain callable in a thread
 
 
 CurrentCall = Annotated[Call, fastapi.Depends(_current)]

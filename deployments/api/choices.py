@@ -1,4 +1,4 @@
-"""Events added up: a choice, or the part of one that a batch holds."""
+"""Groups events by choice: either all of a choice's events, or those that arrived in one batch."""
 
 import math
 from collections.abc import Iterable

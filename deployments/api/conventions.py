@@ -1,4 +1,4 @@
-"""What each dialect means by a parameter that is left out, and what it calls the fields that an error may name."""
+"""Each dialect's defaults for omitted parameters, and its names for the fields that errors refer to."""
 
 from deployments.protocol import Conventions
 

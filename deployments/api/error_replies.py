@@ -1,4 +1,4 @@
-"""The one place where a failure becomes a status and a body, in the shape that the route's clients read."""
+"""The one place that maps an error to an HTTP status and a body, in the format that the route's clients expect."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,9 +7,10 @@ from typing import Any
 from deployments.protocol import errors
 from deployments.protocol.errors import ModelyardError
 
-# On these words in a 400, huggingface_hub sends the request again, without end. A handler.py may well raise them.
+# If a 400 reply contains these words, huggingface_hub retries the request forever. A handler.py may raise an error that
+# contains them, so they are replaced.
 UNUSED_ARGUMENTS = "The following `model_kwargs` are not used by the model"
-# litellm recognises a full context by these words alone.
+# litellm detects that the context length was exceeded only by finding these words in the message.
 CONTEXT_WORDS = "maximum context length is"
 
 

@@ -1,4 +1,4 @@
-"""What every request passes through: its id, the key, the size of its body, its deadline, and its failure."""
+"""Middleware for every request: request id, API key, body size limit, deadline, and error replies."""
 
 import asyncio
 import hmac
@@ -19,15 +19,15 @@ from deployments.protocol.errors import ModelyardError, TimedOut, TooLarge, Unau
 logger = logging.getLogger(__name__)
 
 OPEN_PATHS = re.compile(r"/health|/openapi\.json|/(ui|docs)(/.*)?")
-USABLE_ID = re.compile(r"[!-~]{1,128}")  # anything else could forge a line of the log
-LAST_WORD_SECONDS = 5  # how long a client that has stopped reading gets to take its error
+USABLE_ID = re.compile(r"[!-~]{1,128}")  # other characters could be used to forge a log line
+ERROR_SEND_SECONDS = 5  # how long we try to send an error to a client that has stopped reading
 
 
 class Gateway:
     """Plain ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects.
 
-    It leaves `id` and `body` in the request's state. From then on it alone listens to the client, and cancels
-    the route when the client goes.
+    It stores `id` and `body` in the request's state. After reading the body it is the only caller of `receive`, and it
+    cancels the route when the client disconnects.
     """
 
     def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, send_request_id: bool) -> None:
@@ -80,7 +80,7 @@ class Gateway:
             async with asyncio.timeout(None) as connection:
                 watcher = asyncio.create_task(watch())
                 try:
-                    await self.app(request.scope, _silence, send)
+                    await self.app(request.scope, _never_receive, send)
                 finally:
                     watcher.cancel()
         except TimeoutError:
@@ -103,7 +103,10 @@ class Gateway:
 
 
 class Sender:
-    """ASGI's `send`, which remembers how far the reply has come so that a failure can take the right form."""
+    """Wraps ASGI's `send` to track whether the reply has started or ended.
+
+    An error is sent as a JSON reply before the start, and as an event of the stream after it.
+    """
 
     def __init__(self, send: Send, request_id: str | None) -> None:
         self.send = send
@@ -121,13 +124,14 @@ class Sender:
         await self.send(message)
 
     async def fail(self, error: ModelyardError, path: str) -> None:
-        told = failure(error, path)
+        reply = failure(error, path)
         with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_WORD_SECONDS):
+            async with asyncio.timeout(ERROR_SEND_SECONDS):
                 if not self.started:
-                    await wire.JsonReply(told.body, told.status, told.headers)({"type": "http"}, _silence, self)
+                    response = wire.JsonReply(reply.body, reply.status, reply.headers)
+                    await response({"type": "http"}, _never_receive, self)
                 elif not self.ended:
-                    await self({"type": "http.response.body", "body": _error_event(told.body, path)})
+                    await self({"type": "http.response.body", "body": _error_event(reply.body, path)})
 
 
 def _error_event(body: wire.Json, path: str) -> bytes:
@@ -137,7 +141,7 @@ def _error_event(body: wire.Json, path: str) -> bytes:
 
 
 def _normalize_path(scope: Scope) -> str:
-    """Drops a slash at the end, as few clients follow the redirect of a POST. Returns the path within the app."""
+    """Removes a trailing slash, as few clients follow the redirect of a POST. Returns the path within the app."""
     root = scope.get("root_path", "")
     path = scope["path"].removeprefix(root).rstrip("/") or "/"
     scope["path"] = root + path
@@ -151,5 +155,5 @@ def _check_key(headers: Headers, api_key: str) -> None:
         raise Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
 
 
-async def _silence() -> Message:
+async def _never_receive() -> Message:
     return await asyncio.Future()

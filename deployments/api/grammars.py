@@ -1,4 +1,4 @@
-"""Every spelling of "the reply must fit this schema"."""
+"""The request fields with which each dialect constrains a reply to a JSON schema or a regular expression."""
 
 from typing import Any, ClassVar, Literal
 

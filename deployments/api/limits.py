@@ -1,4 +1,4 @@
-"""The limits on what one request may ask for, checked in one place whichever dialect it came in."""
+"""The limits on what one request may ask for, checked in one place for all dialects."""
 
 import json
 from typing import Any

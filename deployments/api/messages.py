@@ -1,4 +1,4 @@
-"""Messages, media parts and tools, in every spelling, to a `Chat` and its media."""
+"""Converts messages, media parts and tools, in all the formats that clients send, to a `Chat` and its media."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal
@@ -14,7 +14,7 @@ from deployments.protocol.errors import InvalidRequest
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
-PARTS_PER_MESSAGE = 8  # on average, in a conversation of the greatest length
+PARTS_PER_MESSAGE = 8  # the limit on all parts together is this times `limits.messages`
 PART_TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("image", "image_url", "input_image"), "image"),
@@ -28,7 +28,10 @@ UNSUPPORTED_PART_KEYS = frozenset(
 
 
 class Returned(Shape):
-    """Something that clients send back as they got it, with whatever keys they or another server added."""
+    """Base for objects that clients send back from earlier replies.
+
+    Unknown keys are ignored, since the client or another server may have added some.
+    """
 
     model_config = ConfigDict(extra="ignore")
 
@@ -145,7 +148,7 @@ class ChatOptions(Shape):
 
 
 def check_message_count(messages: Any, param: str, settings: Limits) -> None:
-    """Before validation, which takes seconds over the million messages or parts that fit in a body."""
+    """Call this before validation, which would take seconds for the million messages or parts that fit in a body."""
     if isinstance(messages, list):
         limits.check(settings, "messages", len(messages), "messages", param)
         lists = (value for message in messages if isinstance(message, dict) for value in message.values())

@@ -1,4 +1,4 @@
-"""The document behind /docs. Routes read their own bodies, so FastAPI cannot work these parts out."""
+"""Builds the OpenAPI document for /docs. Routes parse their own bodies, so FastAPI cannot generate it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ from deployments.config import Settings
 
 Route = tuple[str, str, Callable[..., Any]]
 QUESTION = "What is the capital of France?"
-OPENING = "one, two, three,"  # outside its template, a chat model may answer a question with nothing
+OPENING = "one, two, three,"  # not a question: without its chat template, a chat model may reply with nothing
 GREEDY = {"temperature": 0}
 
 
@@ -69,7 +69,7 @@ BODIES: dict[Callable[..., Any], Body] = {
 
 
 def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json:
-    # The document is open to all, so with a key it must not tell the models' names.
+    # The document is served without authentication, so it must not reveal the models' names if an API key is set.
     model = PLACEHOLDERS[0] if has_key else _example_model(settings)
     paths: Json = {}
     for method, path, endpoint in routes:
@@ -92,7 +92,7 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
 
 
 def _example_model(settings: Settings) -> str:
-    """The likeliest to have a chat template, and so to answer every example."""
+    """The model that is most likely to have a chat template, and so to be able to answer every example."""
 
     def drawbacks(name: str) -> tuple[bool, ...]:
         traits = settings.models[name].traits

@@ -1,4 +1,4 @@
-"""What the bodies of all dialects share: the generation parameters, under each of their spellings."""
+"""The generation parameters that the request bodies of all dialects share, with their aliases."""
 
 from typing import Any, ClassVar
 
@@ -8,12 +8,16 @@ from deployments.protocol.parameters import Count, Parameters, Positive, Stops
 
 
 class Shape(BaseModel):
-    """A part of a body. Null means unset, and an unknown key is an error, since it may be meant to change the reply."""
+    """Base for a request body and the objects inside it.
+
+    Null means unset. An unknown key is an error, since the caller may expect it to change the reply.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    harmless: ClassVar[frozenset[str]] = frozenset()  # keys that cannot change the reply
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # keys that we do not honour, and the values that ask nothing
+    harmless: ClassVar[frozenset[str]] = frozenset()  # keys that are ignored, since they cannot change the reply
+    # Unsupported keys, each with the values that are accepted because they have no effect.
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -35,7 +39,7 @@ class Options(Shape, Parameters):
     min_tokens: Count | None = Field(None, description="The same as `min_new_tokens`.")
     stop_sequences: Stops | None = Field(None, description="The same as `stop`.")
 
-    # Another spelling, and the parameter that it stands for. Of two that are both given, the later one wins.
+    # Maps each alias to its parameter. If both are given, the parameter wins; of two aliases, the one listed later.
     spellings: ClassVar[dict[str, str]] = {
         "max_tokens": "max_new_tokens",
         "min_tokens": "min_new_tokens",

@@ -13,7 +13,8 @@ Json = dict[str, Any]
 
 def encode(value: Any, ascii_only: bool = False) -> bytes:
     text = json.dumps(value, separators=(",", ":"), allow_nan=False, ensure_ascii=ascii_only)
-    return text.encode(errors="backslashreplace")  # half a surrogate pair, which UTF-8 lacks, becomes JSON's escape
+    # UTF-8 cannot encode a lone surrogate, so it is written as a JSON escape.
+    return text.encode(errors="backslashreplace")
 
 
 def event(value: Json, name: str | None = None) -> bytes:
@@ -30,7 +31,8 @@ class JsonReply(JSONResponse):
 class EventStream(Response):
     """Sends each item as one write, since a write costs Ray about 1.5 ms of CPU.
 
-    The headers wait for the first item, so a request that is refused at admission still gets its status.
+    The headers are sent only with the first item, so that a request that is refused at admission still gets an HTTP
+    error status.
     """
 
     def __init__(self, writes: AsyncGenerator[bytes, None]) -> None:

@@ -8,7 +8,7 @@ from deployments.protocol.errors import LoadFailed
 
 
 def run(config: Path) -> None:
-    """One model that cannot be had does not keep the others from coming."""
+    """If one model fails to download, the others are still fetched."""
     problems = []
     for settings in read_settings(config):
         for name, model in settings.models.items():

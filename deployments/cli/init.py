@@ -1,4 +1,4 @@
-"""`modelyard init`: a first config."""
+"""`modelyard init`: writes a starting config for the given models."""
 
 import os
 import re
@@ -43,7 +43,7 @@ def run(sources: list[str], output: str, force: bool, tokenizer: str | None, tru
 
 
 def _locate(source: str) -> str:
-    """A folder becomes absolute, so that the config works from anywhere. A model's page stands for its Hub id."""
+    """Makes a folder absolute, so that the config works from anywhere, and turns a Hub page's URL into its Hub id."""
     if page := _HUB_PAGE.fullmatch(source):
         return page[1]
     if not source.strip() or "://" in source:
@@ -64,7 +64,7 @@ def _name(source: str, taken: Container[str]) -> str:
 
 
 def _describe(source: str, tokenizer: str | None, trust_remote_code: bool) -> dict[str, Any]:
-    """The model's entry, once all that can be known without downloading weights says that it will start."""
+    """Returns the model's config entry, after every check that it will start which needs no download of weights."""
     family = find_family(source)
     model: dict[str, Any] = {"family": family.name, "source": source}
     if family.runs_own_code:

@@ -1,4 +1,4 @@
-"""Reads the arguments, runs one command, and turns its failure into a line and an exit status."""
+"""Parses the arguments, runs one command, and turns its failure into an error message and an exit status."""
 
 import argparse
 import logging
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     _show_progress()
     try:
-        # Imported only now, so that no command waits for the libraries of another.
+        # Imported only now, so that no command is slowed down by another command's imports.
         import_module(f"deployments.cli.{options.pop('command')}").run(**options)
     except (ConfigError, ModelyardError) as error:
         for line in str(error).splitlines():
@@ -32,7 +32,7 @@ def _show_progress() -> None:
     logger = logging.getLogger("deployments")
     logger.setLevel(logging.INFO)
     logger.addHandler(logging.StreamHandler())
-    # It warns of each format of weights that is looked for and is not there.
+    # This logger warns about each weight format that we look for and the repository does not have.
     logging.getLogger("huggingface_hub._snapshot_download").setLevel(logging.ERROR)
 
 

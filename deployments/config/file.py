@@ -1,4 +1,4 @@
-"""Reads our settings out of a Serve config file, without Ray, and refuses what Serve would misread in silence."""
+"""Reads our settings from a Serve config file, without Ray, and refuses mistakes that Serve would silently accept."""
 
 from difflib import get_close_matches
 from pathlib import Path
@@ -9,7 +9,7 @@ import yaml
 from deployments.config.settings import ConfigError, Settings, parse_settings
 
 IMPORT_PATH = "deployments.app:build"
-# Those of Serve's keys whose loss would go unnoticed: a misspelt `host`, for one, listens on every interface.
+# Serve's keys for which a misspelling would go unnoticed. With a misspelt `host`, Serve listens on every interface.
 TOP_KEYS = ("applications", "http_options", "proxy_location", "logging_config", "grpc_options")
 HTTP_KEYS = ("host", "port")
 APPLICATION_KEYS = ("name", "import_path", "args", "route_prefix", "runtime_env", "deployments", "host", "port")
@@ -19,17 +19,19 @@ def read_settings(path: Path) -> list[Settings]:
     """The settings of each modelyard application in the file; there is at least one."""
     config = _read(path)
     applications = config.get("applications") if isinstance(config, dict) else None
+    if not isinstance(applications, list):
+        applications = []
     ours = [
         application
-        for application in (applications if isinstance(applications, list) else [])
+        for application in applications
         if isinstance(application, dict) and application.get("import_path") in (IMPORT_PATH, "deployments.app.build")
     ]
     if not ours:
         raise ConfigError(f"applications: {path} has no application with `import_path: {IMPORT_PATH}`")
-    _refuse_strays(config, TOP_KEYS, "")
-    _refuse_strays(config.get("http_options"), HTTP_KEYS, "http_options.")
+    _refuse_ignored_keys(config, TOP_KEYS, "")
+    _refuse_ignored_keys(config.get("http_options"), HTTP_KEYS, "http_options.")
     for application in ours:
-        _refuse_strays(application, APPLICATION_KEYS, "applications.")
+        _refuse_ignored_keys(application, APPLICATION_KEYS, "applications.")
     return [parse_settings(application.get("args") or {}) for application in ours]
 
 
@@ -43,13 +45,14 @@ def _read(path: Path) -> Any:
         raise ConfigError(f"{path} is not in UTF-8, the only encoding that Serve reads; save it as that") from None
     except yaml.YAMLError as error:
         cause = " ".join(str(error).split()).replace('in "<unicode string>",', "at")
-        if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:  # comes with text from a web page, and cannot be seen
+        # An invisible character, common in text copied from a web page.
+        if (position := text.find("\N{NO-BREAK SPACE}")) >= 0:
             cause += f" (line {len(text[: position + 1].splitlines())} has a no-break space, which is no space to YAML)"
         raise ConfigError(f"{path} is not valid YAML: {cause}") from None
 
 
 class _Loader(yaml.SafeLoader):
-    """Of a key that stands twice, such as a copied model's name, YAML keeps the second and drops the first."""
+    """Refuses duplicate keys, such as a copied model's name. PyYAML would silently keep only the last one."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -62,9 +65,14 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-def _refuse_strays(section: Any, known: tuple[str, ...], prefix: str) -> None:
-    """Serve ignores keys that it does not know. Any other than these may be a newer one, or hold a YAML anchor."""
-    for key in (str(key) for key in (section if isinstance(section, dict) else ()) if key not in known):
+def _refuse_ignored_keys(section: Any, known: tuple[str, ...], prefix: str) -> None:
+    """Refuses keys that look misplaced or misspelt, since Serve ignores keys that it does not know.
+
+    Other unknown keys are allowed: they may belong to a newer Serve, or hold a YAML anchor.
+    """
+    if not isinstance(section, dict):
+        return
+    for key in (str(key) for key in section if key not in known):
         if key in Settings.model_fields:
             raise ConfigError(f"{prefix}{key}: Serve would ignore this key here; it belongs under `args`")
         if nearest := get_close_matches(key.lower(), known, n=1, cutoff=0.75):

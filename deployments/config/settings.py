@@ -33,7 +33,7 @@ class ConfigError(ValueError):
 
 
 def _as_written(data: Any, model: type[BaseModel]) -> Any:
-    """Refuses unknown keys, and takes a key with nothing after it as unset."""
+    """Refuses unknown keys, and treats a key with an empty (null) value as unset."""
     if not isinstance(data, dict):
         return data
     for key, value in data.items():
@@ -52,7 +52,7 @@ def _listed(value: Any) -> Any:
 
 
 def _whole_number_as_text(value: Any) -> Any:
-    """Not a float, whose spelling is lost by now: YAML reads 1.10 as 1.1."""
+    """Converts an integer to text. A float is not converted, since its spelling is lost: YAML reads 1.10 as 1.1."""
     return str(value) if type(value) is int else value
 
 
@@ -66,7 +66,7 @@ def _locate(source: str) -> str:
 
 
 def _unquote(value: Any) -> Any:
-    """For free-form settings, where no declared type turns "512" into a number."""
+    """Converts quoted numbers and booleans, such as "512", in free-form settings that have no declared type."""
     if isinstance(value, dict):
         return {key: _unquote(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -91,7 +91,10 @@ class Section(BaseModel):
 
 
 class Autoscaling(Section):
-    """The fields of Serve's `autoscaling_config`. What is unset here is decided in plan.py, or else by Serve."""
+    """The fields of Serve's `autoscaling_config`.
+
+    What is unset here is decided in planning/plan.py, or else by Serve.
+    """
 
     min_replicas: int | None = Field(default=None, ge=0)
     initial_replicas: int | None = Field(default=None, ge=0)
@@ -119,7 +122,7 @@ class Autoscaling(Section):
 
     @property
     def at_least(self) -> int:
-        """The replicas that there must be room for."""
+        """The number of replicas that the cluster must have room for."""
         return max(1, self.min_replicas or 0, self.initial_replicas or 0)
 
 
@@ -181,7 +184,7 @@ class ModelSettings(Section):
     max_context: int | None = Field(default=None, gt=1)
     step_tokens: int | None = Field(default=None, gt=0)  # unset: 256 on the CPU, 4096 on a GPU
     page_size: int | None = Field(default=None, gt=0)  # unset: 16 on the CPU, 256 on a GPU
-    cache_mb: float | None = Field(default=None, gt=0)  # the key/value pool
+    cache_mb: float | None = Field(default=None, gt=0)  # the size of the KV cache
     media_cache_mb: float = Field(default=256, ge=0)
     compile: bool = True
 

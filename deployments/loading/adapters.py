@@ -20,7 +20,7 @@ def merge_adapter(model: Any, folder: Path) -> Any:
             raise LoadFailed(f"a {config.peft_type.value} adapter cannot be merged; serve it with `family: handler`")
         rows = embedding_rows(folder.glob("adapter_model.safetensors"))
         if rows and rows != model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter brings every row
+            model.resize_token_embeddings(rows, mean_resizing=False)  # the adapter holds the whole embedding table
         adapted = peft.get_peft_model(model, config)
         report = adapted.load_adapter(str(folder), "default")
         if report.missing_keys:

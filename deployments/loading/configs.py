@@ -28,7 +28,7 @@ def family_of(folder: Path, source: str) -> type[Family]:
     if not (config := read_json(folder / "config.json")):
         raise LoadFailed(f"'{label(source)}' has no config.json")
     model_type = config.get("model_type")
-    # BERT and its kin have a causal class too, but their checkpoints were not trained to generate.
+    # BERT and similar models have a causal class too, but their checkpoints were not trained to generate.
     heads = ("ForMaskedLM", "Classification", "ForQuestionAnswering")
     if not any(name.endswith(heads) for name in config.get("architectures") or ()):
         # Vision comes first: several of its types would also load as causal models, without their image encoder.
@@ -50,7 +50,10 @@ def base_folder(folder: Path, code: bool) -> Path:
 
 
 def is_native(folder: Path) -> bool:
-    """A class of transformers' own wins over remote code, which is often written for an older release."""
+    """Whether transformers has its own class for the model.
+
+    That class is preferred to remote code, which is often written for an older release.
+    """
     return read_json(folder / "config.json").get("model_type") in CONFIG_MAPPING
 
 

@@ -1,4 +1,4 @@
-"""Whatever goes wrong while loading becomes a LoadFailed that a caller may see."""
+"""Turns any error during loading into a LoadFailed whose message is safe to show to a caller."""
 
 import re
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _FOLDERS = re.compile(r"(?<![\w:/.~-])(?:~|\.{0,2})/(?:[^\s'\"`/]+/)+")
 
 
 def label(source: str) -> str:
-    """A Hub id as it is, and a folder by its last name."""
+    """A source's name for messages: a Hub id as it is, or the last component of a folder's path."""
     path = Path(source)
     return path.name if path.is_absolute() or source.startswith(("~", ".")) else source
 

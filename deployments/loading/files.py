@@ -33,7 +33,7 @@ def fetch(settings: ModelSettings) -> Path:
 
 
 def descriptions(source: str, revision: str | None, code: bool) -> Path:
-    """The folder, with everything in it but the weights."""
+    """Returns the source's folder, downloading its config and tokenizer files (and code, if `code`) but no weights."""
     return _snapshot(source, revision, [*_DESCRIPTIONS, *(["*.py"] if code else [])])
 
 
@@ -109,7 +109,7 @@ def _snapshot(source: str, revision: str | None, patterns: list[str] | None) -> 
 
 
 def _progress(name: str) -> type[tqdm]:
-    """Bars do not survive Ray's log forwarding, so progress is a log line every few seconds."""
+    """Ray's log forwarding breaks progress bars, so progress is logged as a line every few seconds."""
 
     class Progress(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:

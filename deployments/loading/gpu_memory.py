@@ -4,13 +4,13 @@ import torch
 
 from deployments.config import MEGABYTE
 
-# Of a replica's share of a card, this much may hold weights and pages. The rest is for activations and graphs.
+# The fraction of a replica's GPU memory for weights and the KV cache. The rest is for activations and CUDA graphs.
 GPU_SHARE = 0.8
 _CUDA_CONTEXT_BYTES = 500 * MEGABYTE
 
 
 def card_bytes(index: int, share: float) -> int:
-    """What a replica may allocate on a card. Ray's fractions are only bookkeeping, so it must keep to this itself."""
+    """The bytes that a replica may allocate on a GPU. Ray does not enforce GPU fractions, so the replica has to."""
     return max(int(torch.cuda.get_device_properties(index).total_memory * min(share, 1)) - _CUDA_CONTEXT_BYTES, 0)
 
 

@@ -1,4 +1,4 @@
-"""Builds a model from its checkpoint. Every weight comes from the files, or the model does not start."""
+"""Builds a model from its checkpoint. Loading fails if any weight is missing from the files."""
 
 import json
 import logging
@@ -31,7 +31,9 @@ from deployments.protocol.errors import LoadFailed
 
 logger = logging.getLogger(__name__)
 
-_T5_CONTEXT = 2048  # its positions are relative, so it has no limit of its own; the encoder's memory is quadratic
+# The default for T5, which has relative positions and so no limit of its own. Its encoder's memory grows quadratically
+# with the length.
+_T5_CONTEXT = 2048
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 
 
@@ -58,7 +60,7 @@ def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> 
             config=config,
             dtype=_dtype(settings, config, device),
             trust_remote_code=code and not is_native(folder),
-            use_kernels=False,  # they would be fetched from the Hub and run, trusted or not
+            use_kernels=False,  # Hub kernels would be downloaded and run even without trust_remote_code
             ignore_mismatched_sizes=True,  # to have them in the report
             output_loading_info=True,
             **_placement(device, gpu_share),
@@ -93,7 +95,7 @@ def _dtype(settings: ModelSettings, config: Any, device: str) -> torch.dtype:
 
 
 def _placement(device: str, gpu_share: float) -> dict[str, Any]:
-    """Ray shows a replica its own cards alone. Over several, accelerate spreads the layers evenly."""
+    """Ray makes only a replica's own GPUs visible to it. With several, accelerate spreads the layers evenly."""
     if device == "cpu":
         return {}
     cards = range(torch.cuda.device_count() if gpu_share > 1 else 1)
@@ -107,7 +109,10 @@ def _placement(device: str, gpu_share: float) -> dict[str, Any]:
 
 @contextmanager
 def _indexed(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
-    """A folder that transformers can read, and its safetensors files. Shards without an index get one elsewhere."""
+    """Yields a folder that transformers can read, and its safetensors files.
+
+    For shards without an index, this is a temporary folder with links to the files and a generated index.
+    """
     if (whole := folder / "model.safetensors").is_file():
         yield folder, [whole]
     elif names := indexed_shards(folder):

@@ -10,7 +10,10 @@ NAME = "requirements.txt"
 
 
 def read_requirements(settings: ModelSettings) -> list[str]:
-    """Runs in the builder, which holds up every model, so it downloads no weights and imports no transformers."""
+    """This runs in the application builder, which all models wait for.
+
+    It therefore downloads no weights and does not import transformers.
+    """
     try:
         folder = Path(settings.source) if Path(settings.source).is_absolute() else _download(settings)
         return _lines(folder / NAME, folder) if (folder / NAME).is_file() else []
@@ -27,7 +30,8 @@ def _download(settings: ModelSettings) -> Path:
 
 def _lines(file: Path, folder: Path) -> list[str]:
     data = file.read_bytes()
-    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")  # PowerShell's `>`
+    # PowerShell's `>` writes UTF-16.
+    text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     lines = []
     for written in re.sub(r"\\\r?\n", " ", text).splitlines():
         line = re.sub(r"(^|\s)#.*", "", written).strip()

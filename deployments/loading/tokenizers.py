@@ -30,7 +30,7 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         if serialized and not remote and "auto_map" in read_json(folder / "tokenizer_config.json"):
             return TokenizersBackend.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=remote)
-        # A class such as LlamaTokenizer rebuilds the pipeline its own way, which loses a byte-level one's whitespace.
+        # A class such as LlamaTokenizer rebuilds the pipeline, which makes a byte-level tokenizer lose whitespace.
         if "ByteLevel" in str(serialized.get("decoder")) and not remote and not _is_byte_level(tokenizer):
             return TokenizersBackend.from_pretrained(folder)
         return tokenizer
@@ -48,7 +48,7 @@ def load_processor(settings: ModelSettings) -> Any:
 
 
 def _configure(processor: Any, arguments: dict[str, Any]) -> None:
-    """An argument goes to the first part that has it; those under `video` go to the video processor alone.
+    """Sets each argument on the first sub-processor that accepts it; those under `video` only on the video processor.
 
     Passing them to `from_pretrained` would drop a misspelt one, and give an image's `size` to videos too.
     """
@@ -69,7 +69,7 @@ def _set_argument(processor: Any, parts: list[str], key: str, value: Any) -> Non
         if key in accepted:
             current = part.to_dict()
             if key == "size" and isinstance(value, dict) and value.keys() <= dict(current.get(key) or {}).keys():
-                value = dict(current[key]) | value  # one edge alone keeps the other
+                value = dict(current[key]) | value  # setting only one edge keeps the other's value
             setattr(processor, name, type(part).from_dict(current | {key: value}))
             return
         known += accepted

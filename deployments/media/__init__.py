@@ -1,1 +1,1 @@
-"""From a reference in a request to the tensors that a vision model reads."""
+"""Turns a request's images and videos (URLs, data URIs or bytes) into the tensors that a vision model reads."""

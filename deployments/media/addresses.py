@@ -1,4 +1,4 @@
-"""Which addresses a URL may lead to."""
+"""The guard against server-side request forgery (SSRF): which addresses a media URL may resolve to."""
 
 import asyncio
 import socket
@@ -13,11 +13,11 @@ from deployments.protocol.errors import InvalidRequest
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "3fff::/20")))
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
-_LOOKUPS = 64  # a look-up cannot be interrupted, so slow ones need room beside the others
+_LOOKUPS = 64  # threads; a DNS look-up cannot be interrupted, so slow ones must not block the rest
 
 
 def is_public(address: IPv4Address | IPv6Address) -> bool:
-    """An IPv6 address that carries an IPv4 one is judged by what it carries."""
+    """An IPv6 address that embeds an IPv4 address is public only if that IPv4 address is."""
     if isinstance(address, IPv6Address):
         translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
         if carried := address.ipv4_mapped or address.sixtofour or translated:
@@ -36,7 +36,8 @@ class AddressGuard:
         """Looks the host up once. The caller connects to these addresses and to no other."""
         if url.scheme not in ("http", "https") or not url.raw_host:
             raise InvalidRequest("only http and https URLs with a host are fetched")
-        # The resolver also reads every spelling of a number (2130706433, 0x7f.1), so only its answers are judged.
+        # The resolver also accepts unusual notations of an IP address (2130706433, 0x7f.1), so we check the addresses
+        # that it returns and not the host's text.
         try:
             answers = await asyncio.get_running_loop().run_in_executor(
                 self._threads, socket.getaddrinfo, url.raw_host, url.port, socket.AF_UNSPEC, socket.SOCK_STREAM

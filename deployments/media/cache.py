@@ -1,4 +1,4 @@
-"""Processed media by digest: each is made once, however many requests want it at the same moment."""
+"""A cache of processed media, keyed by digest. Concurrent requests for the same item share one computation."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -31,7 +31,7 @@ class MediaCache:
         self.misses = 0
 
     async def get(self, digest: bytes, make: Callable[[], Coroutine[Any, Any, Media]]) -> Media:
-        """The work belongs to all who wait for it, and is cancelled when the last of them leaves."""
+        """All callers that wait for a digest share one task, which is cancelled when the last of them is cancelled."""
         if digest in self._ready:
             self.hits += 1
             return self._ready[digest]

@@ -1,4 +1,4 @@
-"""The frames of a video that a model is shown, with their true times."""
+"""The frames sampled from a video for the model, with their timestamps."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from deployments.media.images import decode_image
 from deployments.media.sizes import fit
 from deployments.protocol.errors import InvalidRequest
 
-# A clip's frames share this many pixels: 64 frames of 720p, which is more than the processors keep.
+# The most pixels in all of a clip's frames together: 64 frames of 720p, which is more than the processors keep.
 CLIP_PIXELS = 2**26
 
 
@@ -29,7 +29,7 @@ def check_seconds(seconds: float, limits: Limits) -> None:
 
 
 def decode_frames(images: Sequence[bytes], fps: float, limits: Limits, checkpoint: Callable[[], None]) -> Clip:
-    """Every image is a frame. Those of another shape than the first are fitted inside it."""
+    """Makes a clip from a list of images. Those whose size differs from the first's are scaled and padded to match."""
     check_seconds(len(images) / fps, limits)
     pixels = CLIP_PIXELS // len(images)
     frames: list[np.ndarray] = []

@@ -1,4 +1,4 @@
-"""From any of Pillow's modes to the sRGB that a screen shows, on white."""
+"""Converts an image in any of Pillow's modes to sRGB, with transparent areas on a white background."""
 
 import io
 
@@ -10,7 +10,7 @@ _GREY = ("1", "L", "LA", *_DEEP_GREY)
 
 
 class Colours:
-    """Reads what a loaded image says of its colours once, and then converts any part of it."""
+    """Reads an image's colour profile and value range once, and can then convert any crop of that image."""
 
     def __init__(self, image: Image.Image) -> None:
         self._mode = "L" if image.mode in _GREY else "CMYK" if image.mode == "CMYK" else "RGB"
@@ -34,9 +34,12 @@ def on_white(image: Image.Image, alpha: Image.Image) -> Image.Image:
 
 
 def _black_and_white(image: Image.Image) -> tuple[float, float]:
-    """Pillow's own conversion clips at 255, which turns nearly every deep image white."""
+    """The values that stand for black and for white in a greyscale image of more than 8 bits.
+
+    Pillow's own conversion clips at 255, which turns nearly all such images white.
+    """
     tags = getattr(image, "tag_v2", {})
-    if image.mode in ("I", "F"):  # these state no range: take the smallest usual one that holds the values
+    if image.mode in ("I", "F"):  # these modes have no fixed range: use the smallest usual one that fits
         values = np.asarray(image)
         finite = np.isfinite(values)
         low, high = float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite))

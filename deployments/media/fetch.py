@@ -25,7 +25,7 @@ _HELD_DOWNLOADS = 16  # all requests together hold at most this many times `limi
 
 
 class _CheckedAddresses(AbstractResolver):
-    """Answers with the addresses that were checked, so that a second DNS answer cannot differ from the first."""
+    """Returns the addresses that were already checked, so that a second DNS look-up cannot change them (rebinding)."""
 
     def __init__(self, addresses: list[str]) -> None:
         self._addresses = addresses
@@ -65,7 +65,7 @@ class Fetcher:
     async def contents(self, parts: Sequence[URL | bytes]) -> AsyncIterator[list[bytes]]:
         """Downloads the URLs among one item's parts, under one deadline and one size limit.
 
-        Their bytes count as held until the block ends.
+        Their bytes count towards the limit on all requests' downloads until the `with` block ends.
         """
         tally = _Tally()
 
@@ -103,7 +103,7 @@ class Fetcher:
     async def _get(self, url: URL) -> AsyncIterator[aiohttp.ClientResponse]:
         """Each request has a session of its own: no connection, cookie or DNS answer passes between callers."""
         addresses = await self._guard.addresses(url)
-        if is_ip_address(url.raw_host):  # aiohttp asks no resolver about these
+        if is_ip_address(url.raw_host):  # aiohttp skips the resolver for an IP address
             url = url.with_host(addresses[0])
         connector = aiohttp.TCPConnector(resolver=_CheckedAddresses(addresses))
         async with (
@@ -133,7 +133,7 @@ class Fetcher:
 
 
 def _cause(error: Exception) -> str:
-    """The library's own messages hold resolved addresses and pieces of the reply, which are not the caller's."""
+    """Describes a failure. aiohttp's messages hold resolved addresses and reply data that callers must not see."""
     if isinstance(error, aiohttp.ClientSSLError):
         return "its TLS certificate or handshake was not accepted"
     if isinstance(error, aiohttp.ClientConnectorError):

@@ -1,4 +1,4 @@
-"""What a file is, by its first bytes. Names and content types are never believed."""
+"""Detects a file's format from its first bytes. File names and content types are never trusted."""
 
 import re
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Format:
     video: str | None = None  # FFmpeg's demuxer, if we read it as a video
 
 
-# The first match wins. No container here can name another file or a URL, but for MP4, whose references FFmpeg ignores.
+# The first match wins. Of these containers only MP4 can refer to another file or a URL, and FFmpeg ignores those.
 _FORMATS = (
     Format("JPEG", rb"\xff\xd8\xff", image="JPEG"),
     Format("PNG", rb"\x89PNG\r\n\x1a\n", image="PNG"),
@@ -36,7 +36,7 @@ _FORMATS = (
     Format("MPEG-PS", rb"\0\0\x01\xba", video="mpeg"),
     Format("FLV", rb"FLV\x01", video="flv"),
     Format("Ogg", rb"OggS", video="ogg"),
-    # The rest are here only to be named in a refusal.
+    # The rest are unsupported, and are listed only so that the error message can name them.
     Format("JPEG XL", rb"\xff\x0a|\0\0\0\x0cJXL "),
     Format("JPEG XR", rb"II\xbc"),
     Format("PDF", rb"%PDF"),

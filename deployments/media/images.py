@@ -1,4 +1,4 @@
-"""From an image file to the pixels that a person sees."""
+"""Decodes an image file to the pixels that an image viewer would show."""
 
 import io
 import math
@@ -28,12 +28,12 @@ _UPRIGHT = {
 
 
 def decode_image(data: bytes, limits: Limits, keep_pixels: int | None = None) -> Image.Image:
-    """The main picture, or the first frame or page: upright, in sRGB, on white.
+    """Decodes the main picture, or the first frame or page: rotated upright, in sRGB, on a white background.
 
     One with more than `keep_pixels` is reduced by the smallest whole factor that brings it down to about that.
     """
     name, decoder = decoder_for(data, "image")
-    # Pillow's own limit guards what it allocates while opening. It stays on, but must not undercut ours.
+    # Pillow's own pixel limit guards what it allocates while opening. It stays on, but must not be lower than ours.
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, limits.pixels)
     try:
         with closing(Image.open(io.BytesIO(data), formats=[decoder])) as image:
@@ -61,7 +61,10 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 
 
 def _square_pixels(image: Image.Image, dpi: tuple[float, float] | None) -> Image.Image:
-    """A fax has half as many dots down as across. Viewers correct that for TIFF, and ignore other formats' density."""
+    """Corrects the aspect ratio of a fax, whose vertical resolution is half its horizontal one.
+
+    Viewers do this for TIFF, and ignore the DPI of other formats.
+    """
     across, down = map(float, dpi or (1, 1))
     if 1.5 * down < across < 2.5 * down:
         return image.resize((math.ceil(image.width * down / across), image.height))
@@ -69,7 +72,7 @@ def _square_pixels(image: Image.Image, dpi: tuple[float, float] | None) -> Image
 
 
 def _flatten(image: Image.Image, factor: int) -> Image.Image:
-    """Works a band at a time, so that the conversions' copies stay small beside the decoded image."""
+    """Converts to sRGB and downscales one horizontal strip at a time, so that the temporary copies stay small."""
     colours = Colours(image)
     result = Image.new("RGB", (math.ceil(image.width / factor), math.ceil(image.height / factor)))
     rows = factor * math.ceil(_BAND_PIXELS / image.width / factor)

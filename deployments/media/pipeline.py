@@ -1,4 +1,4 @@
-"""The one path for media: read the reference, download, look in the cache, decode, process."""
+"""The pipeline for all media: read the reference, download, look in the cache, decode, process."""
 
 import asyncio
 import hashlib
@@ -20,11 +20,11 @@ from deployments.protocol.errors import InvalidRequest, LoadFailed, Unavailable
 
 logger = logging.getLogger(__name__)
 
-_ITEMS_AT_ONCE = 4  # of one request, so that a request with many images takes turns with the others
+_ITEMS_AT_ONCE = 4  # per request, so that a request with many images does not hold up the others
 
 
 class MediaPipeline:
-    """Belongs to one event loop."""
+    """Must be used from a single event loop."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -87,7 +87,7 @@ class MediaPipeline:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _check(self, model: str, sources: list[MediaSource]) -> None:
-        """Whatever can be refused before any work is done."""
+        """The checks that need no download or decoding."""
         limits = self._settings.limits
         if not self._settings.models[model].traits.reads_media:
             raise InvalidRequest(f"the model '{model}' reads only text, and the request has an image or a video")
@@ -126,7 +126,10 @@ class MediaPipeline:
         return Item(source.kind, digest.digest(), contents if is_list else contents[0], source.fps)
 
     async def _processor(self, model: str) -> MediaProcessor:
-        """Loaded once, whoever asks first and whether or not they stay. After a failure, the next tries again."""
+        """Loads a model's processor once, even if the first caller is cancelled.
+
+        After a failure, the next call retries.
+        """
         loading = self._processors.get(model)
         if loading is None or (loading.done() and loading.exception()):
             loading = self._processors[model] = asyncio.create_task(self._load(model))

@@ -24,7 +24,7 @@ _TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type
 
 @dataclass(frozen=True)
 class Item:
-    """An image or a video whose bytes are at hand."""
+    """An image or a video whose bytes have been read or downloaded."""
 
     kind: MediaKind
     digest: bytes
@@ -48,7 +48,7 @@ class MediaProcessor:
         checkpoint()
         placeholder = str(getattr(self._processor, f"{item.kind}_token"))
         try:
-            # Tensors for torch and not for numpy, because some processors pad and stack only those.
+            # Ask for torch tensors and not numpy arrays, because some processors pad and stack only tensors.
             outputs = self._processor(
                 text=[placeholder],
                 **inputs,
@@ -60,7 +60,7 @@ class MediaProcessor:
             raise InvalidRequest(f"the model's processor refused the {item.kind}: {error}") from error
         if offsets := outputs.pop("text_replacement_offsets", None):
             replacement = offsets[0][0]["replacement"]
-        else:  # an older processor reports none, but its whole text is the replacement
+        else:  # an older processor reports no offsets, but its whole output text is the replacement
             replacement = self._processor.tokenizer.decode(outputs["input_ids"][0])
         tensors = {key: np.asarray(value) for key, value in outputs.items() if key not in _TEXT_OUTPUTS}
         return Media(item.kind, item.digest, replacement, tensors)
@@ -75,7 +75,7 @@ class MediaProcessor:
     def _video_inputs(self, item: Item, checkpoint: Callable[[], None]) -> dict[str, Any]:
         if isinstance(item.content, bytes):
             clip = decode_video(item.content, partial(self._sample, item.fps), self._limits, checkpoint)
-        else:  # frames with no stated rate are taken to be sampled as the processor would have done it
+        else:  # a list of frames without `fps` is assumed to be sampled at the processor's own rate
             clip = decode_frames(item.content, item.fps or self._videos.fps or _USUAL_FPS, self._limits, checkpoint)
         frames, metadata = clip.frames, _metadata(clip)
         if (missing := self._least_frames - len(frames)) > 0:
@@ -92,7 +92,7 @@ class MediaProcessor:
         return getattr(self._videos, "temporal_patch_size", None) or 1
 
     def _sample(self, fps: float | None, frames: int, seconds: float) -> list[int]:
-        """The processor's own choice, thinned evenly if it is more than `limits.video_frames`."""
+        """The frame indices that the processor would sample, reduced evenly to at most `limits.video_frames`."""
         numbers = np.arange(frames)
         if frames > self._least_frames:
             if not fps and self._videos.num_frames:
@@ -106,7 +106,10 @@ class MediaProcessor:
 
 
 def _metadata(clip: Clip) -> VideoMetadata:
-    """Processors take a frame's time to be its index over the rate. Counting ticks makes that true at any pace."""
+    """Processors compute a frame's time as its index divided by `fps`.
+
+    Passing timestamps as the indices, and ticks per second as `fps`, makes that right at a variable frame rate too.
+    """
     _, height, width, _ = clip.frames.shape
     return VideoMetadata(
         total_num_frames=max(1, round(clip.seconds * clip.ticks_per_second)),

@@ -1,4 +1,4 @@
-"""The spellings of a reference: a URL, a data URI or bare base64. No spelling names a local file."""
+"""Parses a reference to an image or a video: a URL, a data URI or bare base64. It can never name a local file."""
 
 import binascii
 import re
@@ -9,7 +9,7 @@ from yarl import URL
 from deployments.protocol.errors import InvalidRequest
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]{0,31}):", re.IGNORECASE)
-# What precedes base64: a data URI's header, whole, in part or twice over.
+# The header of a data URI before its base64 content. Clients send it complete, partial or duplicated.
 _HEADERS = re.compile(r"(?:(?:data:)?[^,]{0,255}?base64\s{0,8},\s{0,8}){1,2}", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _URL_CHARACTERS = 16384
@@ -40,7 +40,7 @@ def parse_url(text: str) -> URL:
     if len(text) > _URL_CHARACTERS:
         raise InvalidRequest(f"the URL is longer than {_URL_CHARACTERS} characters")
     try:
-        # A signed URL is valid only with its own escapes, so one that needs no more escaping keeps its path and query.
+        # Re-encoding would invalidate a signed URL, so one that needs no more escaping keeps its path and query.
         url = URL(text)
         if re.fullmatch(r"[!-~]+", text):
             written = URL(text, encoded=True)
@@ -73,7 +73,10 @@ def _decode_base64(text: str) -> bytes:
 
 
 def _has_spaces_for_pluses(data: bytes) -> bool:
-    """Form decoding turns every plus into a space. Spaces that wrap lines come at even distances instead."""
+    """Whether the spaces in base64 were plus signs before form decoding replaced them.
+
+    Spaces that come from line wrapping are told apart by being at regular intervals.
+    """
     width = data.find(b" ")
     if width < 0 or any(mark in data for mark in (b"+", b"-", b"_", b"\n")):
         return False

@@ -1,4 +1,4 @@
-"""The sizes that are decoded, and the sizes that a processor is given."""
+"""Limits on the dimensions of images that are decoded, and of those that are passed to a processor."""
 
 import math
 
@@ -7,9 +7,12 @@ from deployments.protocol.errors import InvalidRequest
 
 Size = tuple[int, int]  # width, height
 
-# Qwen's processors refuse anything thinner, and those that enlarge the short side would need memory without bound.
+# Qwen's processors refuse a more extreme aspect ratio, and processors that enlarge the short side would need unbounded
+# memory.
 _ASPECT_RATIO = 200
-_SIDE = 1_000_000  # as in libpng: a row costs memory of its own, however short, and is never split, however long
+# The longest side, as in libpng. Every row has a memory overhead however short it is, and a long row is never processed
+# in parts.
+_SIDE = 1_000_000
 
 
 def check_pixels(size: Size, limits: Limits) -> None:
@@ -21,7 +24,7 @@ def check_pixels(size: Size, limits: Limits) -> None:
 
 
 def fit(size: Size, pixels: int) -> Size:
-    """`size` itself, unless it has more than `pixels` or is too thin. No side grows."""
+    """Shrinks `size` if it has more than `pixels` or too extreme an aspect ratio. No side is enlarged."""
     scale = min(1.0, math.sqrt(pixels / math.prod(size)))
     width, height = (max(1, int(side * scale)) for side in size)
     return min(width, height * _ASPECT_RATIO), min(height, width * _ASPECT_RATIO)

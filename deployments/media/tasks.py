@@ -1,4 +1,4 @@
-"""Concurrency that ends with its caller."""
+"""Helpers for concurrent work that stops when its caller is cancelled."""
 
 import asyncio
 import threading
@@ -27,7 +27,11 @@ async def gather(function: Callable[[Item], Awaitable[Result]], items: Iterable[
 
 
 async def run_in_thread(threads: Executor, work: Callable[[Callable[[], None]], Result]) -> Result:
-    """Cancelled work that has not started never does. Work that has ends when it next calls its argument."""
+    """Runs `work(checkpoint)` in a thread.
+
+    If the caller is cancelled, work that is still queued never starts, and running work stops at its next call of
+    `checkpoint`.
+    """
     abandoned = threading.Event()
 
     def checkpoint() -> None:

@@ -1,4 +1,4 @@
-"""From a video file to a clip. Counts and times come from the packets and the frames, never from the header."""
+"""Decodes a video file to a clip. Frame counts and times come from the packets and frames, never from the header."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -20,13 +20,14 @@ from deployments.media.formats import decoder_for
 from deployments.media.sizes import Size, check_pixels, fit
 from deployments.protocol.errors import InvalidRequest
 
-Sampler = Callable[[int, float], list[int]]  # from a video's frames and seconds, the rising numbers of those to keep
+# Given a video's frame count and duration, returns the ascending indices of the frames to keep.
+Sampler = Callable[[int, float], list[int]]
 
 _DECODERS = (
     *("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mpeg1video", "msmpeg4", "msmpeg4v2"),
     *("h263", "flv", "theora", "prores", "mjpeg", "png", "gif", "qtrle", "ffv1", "rawvideo"),
 )
-_FASTEST_FPS = 240  # with `limits.video_seconds`, bounds the frames decoded whatever their times claim
+_FASTEST_FPS = 240  # with `limits.video_seconds`, bounds the frames decoded even if timestamps are false
 _USUAL_FPS = Fraction(25)  # for a stream that states no rate
 
 
@@ -37,7 +38,7 @@ class _Extent:
 
 
 def decode_video(data: bytes, sample: Sampler, limits: Limits, checkpoint: Callable[[], None]) -> Clip:
-    """Holds only the sampled frames, each reduced as it is decoded."""
+    """Keeps only the sampled frames in memory, and downscales each as it is decoded."""
     name, demuxer = decoder_for(data, "video")
     video = _Video(data, demuxer, limits, checkpoint)
     try:
@@ -130,7 +131,7 @@ class _Video:
 
 
 class _Timeline:
-    """Collects the frames' times, in the stream's ticks, and holds them to the limit."""
+    """Collects the frames' timestamps, in units of the stream's time base, and enforces `limits.video_seconds`."""
 
     def __init__(self, stream: VideoStream, limits: Limits) -> None:
         self._limits = limits
@@ -148,7 +149,10 @@ class _Timeline:
         check_seconds(max(seconds, len(self._times) / _FASTEST_FPS), self._limits)
 
     def ticks(self) -> list[int]:
-        """Since the start, in the order of showing: AVI gives each frame the time of its packet instead."""
+        """The timestamps relative to the start, in presentation order.
+
+        They need sorting because AVI gives each frame its packet's time instead of its presentation time.
+        """
         times = sorted(self._times)
         return [time - times[0] for time in times]
 
@@ -165,7 +169,7 @@ def _refuse_to_open(*_: object) -> NoReturn:
 
 
 def _shown_size(frame: av.VideoFrame, stream: VideoStream) -> Size:
-    """Before rotation. A stored pixel need not be square."""
+    """The frame's display size before rotation, corrected for pixels that are not square."""
     return max(1, round(frame.width * (stream.sample_aspect_ratio or 1))), frame.height
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of sharing GPUs. Ray places a share on one card, and several whole cards on one node."""
+"""Calculates how replicas share GPUs. Ray places a fractional GPU on one card, and several GPUs on one node."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from deployments.planning.machine import Node
 
 WHOLE = 10_000  # Ray counts resources in ten-thousandths
-MOST_SHARES = 100  # of one card
+MOST_SHARES = 100  # the most replicas that may share one card
 
 
 class FreeGpus:
-    """What is still free of every card in a cluster."""
+    """The unreserved fraction of every GPU in a cluster."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = [(node.accelerator_type, [WHOLE] * node.gpus) for node in nodes]
@@ -32,7 +32,10 @@ class FreeGpus:
         return sum(sum(free // part for free in cards) // count for cards in self._of_kind(kind))
 
     def equal_share(self, replicas: int, kind: str | None) -> float:
-        """The largest 1/n of a card at which they all fit; a whole card if they must wait for more anyway."""
+        """The largest share 1/n of a card at which all replicas fit.
+
+        If none does, they must wait for more GPUs anyway, and the share is a whole card.
+        """
         shares = (one_nth(n) for n in range(1, MOST_SHARES + 1))
         return next((share for share in shares if self.room_for(share, kind) >= replicas), 1)
 
@@ -46,7 +49,7 @@ def one_nth(n: int) -> float:
 
 
 def check_share(gpus: float | None) -> str | None:
-    """Advice on a share that does not divide a card: Ray cannot pool what is left over on several cards."""
+    """A warning for a share that does not divide a card evenly: Ray cannot combine the remainders of several cards."""
     if not gpus or gpus >= 1:
         return None
     fitting = WHOLE // _split(gpus)[1]

@@ -1,4 +1,4 @@
-"""What a node offers, and what this machine does."""
+"""A node's resources, and the detection of this machine's."""
 
 import math
 import os
@@ -24,7 +24,7 @@ def this_machine() -> Node:
 
 
 def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The physical cores that this process may fill. More threads than that only slow matrix products down."""
+    """The physical cores that this process may use. More threads than that only slow matrix multiplication down."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count(), _quota(cgroup)]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -32,10 +32,10 @@ def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def limit_spinning() -> None:
-    """Call it before torch is imported.
+    """Shortens OpenMP's busy-waiting. Call it before torch is imported.
 
-    OpenMP's threads spin while they wait for each other. When another replica is busy on the same cores, they spin
-    away the time that their partners need, and a step takes many times as long.
+    OpenMP's threads spin while they wait for each other. When another replica is busy on the same cores, that takes CPU
+    time from the threads being waited for, and a step takes many times as long.
     """
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 

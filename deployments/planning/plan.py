@@ -51,7 +51,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Plan:
-    device: str  # "cpu" or "cuda": what `auto` came to
+    device: str  # "cpu" or "cuda", with `auto` resolved
     ingress: Placement
     images: Placement | None  # None without a vision model
     models: dict[str, Placement]
@@ -94,11 +94,11 @@ def plan(settings: Settings, nodes: Sequence[Node]) -> Plan:
 def _place_on_gpus(
     models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float
 ) -> tuple[dict[str, Placement], set[str]]:
-    """Also returns the models that are always awake and yet find no room."""
+    """Returns the placements, and the names of the models that never scale to zero but do not fit on the GPUs."""
     cards = FreeGpus(nodes)
     shares: dict[str, float] = {}
     crowded_out = set()
-    # Stated shares first, those that never sleep before the rest, and large ones before small ones.
+    # Models that set `gpus` are placed first: those that never scale to zero before the rest, and large before small.
     order = sorted(models, key=lambda name: (models[name].autoscaling.min_replicas == 0, -(models[name].gpus or 0)))
     unstated = [name for name in order if models[name].gpus is None]
 
@@ -144,7 +144,7 @@ def _place_on_cpus(models: dict[str, ModelSettings], nodes: Sequence[Node], nomi
 
 
 def _nominal_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
-    """Little enough that a reservation which nobody asked for never keeps a replica from starting."""
+    """The CPUs that a replica reserves when `cpus` is unset: few enough never to keep a replica from starting."""
     total = sum(node.cpus for node in nodes)
     if not total:
         return NOMINAL_CPUS

@@ -9,7 +9,7 @@ export function setAttached(next) {
   byId("attachments").replaceChildren(...attachments.map(removable));
 }
 
-// The server decodes by the bytes, so the kind is all that is judged here.
+// The server detects a file's format from its bytes, so here we only tell images from videos.
 export async function attach(files, maxBytes = Infinity) {
   for (const file of files) {
     const isVideo = file.type.startsWith("video/") || /\.(mkv|flv|m2?ts)$/i.test(file.name);
@@ -65,7 +65,7 @@ export function onFiles(receive) {
     receive([...transfer.files]);
   };
   document.addEventListener("paste", (event) => {
-    // Office programs copy text together with a picture of it.
+    // Office programs copy text together with a picture of that text, which should not be attached.
     if (!event.clipboardData.types.includes("text/rtf")) take(event, event.clipboardData);
   });
   document.addEventListener("drop", (event) => take(event, event.dataTransfer));

@@ -10,7 +10,7 @@ function userMessage(text, attachments) {
   return { role: "user", content: media.length ? [...media, ...(text ? [{ type: "text", text }] : [])] : text };
 }
 
-// What has been said to one model in one mode: "chat", "completion" or "handler". Only a chat has a history.
+// The turns with one model in one mode: "chat", "completion" or "handler". Only a chat has a history.
 export class Conversation {
   root = element("div");
   lastRequest = null;
@@ -75,7 +75,7 @@ export class Conversation {
       else reply.fail(error.message);
       answered = signal.aborted;
     }
-    // A failed turn stays out of the history, where it would fail every later one.
+    // A failed turn is left out of the history, since resending it would make every later request fail.
     if (answered && this.mode === "chat") this.#remember(added, reply);
     if (!answered && open) open.disabled = false;
     this.#controller = null;

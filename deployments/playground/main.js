@@ -13,7 +13,7 @@ const models = new ModelList(render);
 const chosenModes = new Map(); // by model
 const conversations = new Map(); // by mode and model
 let shown = null;
-let following = true; // whether the view keeps to the end as a reply grows
+let following = true; // whether the view scrolls to the end as a reply grows
 
 function modeOf({ id, family, has_chat_template: hasTemplate }) {
   if (family === "handler") return "handler";
@@ -60,7 +60,7 @@ function show(conversation) {
   });
 }
 
-// Runs what the user asked for, and shows above the composer why it could not be done.
+// Wraps a user's action so that an error from it is shown above the composer.
 const attempt = (action) => async (argument) => {
   showProblem(byId("problem"));
   try {
@@ -76,7 +76,8 @@ const hasDraft = () => message.value.trim() !== "" || attached().length > 0;
 const send = attempt(async () => {
   if (shown.running || !hasDraft()) return;
   const [conversation, text, attachments] = [shown, message.value, attached()];
-  chosenModes.set(shown.model.id, shown.mode); // or a model that wakes without a chat template would change the view
+  // Fix the mode now. Otherwise the view would switch if a sleeping model turns out to have no chat template.
+  chosenModes.set(shown.model.id, shown.mode);
   const answered = shown.send(text, attachments);
   following = true;
   message.value = "";

@@ -75,7 +75,7 @@ export class Reply {
     this.#calls.append(element("section", { className: "call" }, title, body));
   }
 
-  // The fields are for the user to play the tools' part.
+  // Shows a field for each tool call, in which the user types the tool's result.
   askForResults(send) {
     const inputs = this.calls.map(({ function: { name } }) =>
       element("input", { required: true, ariaLabel: `Result of ${name}`, placeholder: "What the tool returns" }),
@@ -108,7 +108,8 @@ export class Reply {
     if (this.#first !== undefined) figures.push(`first token in ${duration(this.#first - this.#started)}`);
     if (this.#usage) {
       const { prompt_tokens: read, completion_tokens: written, prompt_tokens_details: details } = this.#usage;
-      // The first token's time is the prompt's, so the rate counts from it. A reply that came in one piece has no such span.
+      // The time to the first token is spent on the prompt, so the rate is measured from the first token to the last.
+      // For a reply that arrived all at once, it is measured from the start of the request.
       const span = this.#last - this.#first;
       const rate = span > 20 && written > 1 ? (written - 1) / span : written / (this.#last - this.#started);
       figures.push(`${(rate * 1000).toFixed(1)} tokens/s`);

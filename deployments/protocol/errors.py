@@ -5,7 +5,7 @@ A message is shown to the caller as it is, so it names the cause and holds no tr
 
 
 class ModelyardError(Exception):
-    """`param` is the request field at fault, if one is."""
+    """`param` names the request field that caused the error, if there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message, param)  # both in `args`, so that both survive pickling
@@ -33,7 +33,7 @@ class Unauthorized(ModelyardError):
 
 
 class ModelNotFound(ModelyardError):
-    """No model answers to that name."""
+    """No model has that name or Hub id."""
 
 
 class Overloaded(ModelyardError):

@@ -1,4 +1,4 @@
-"""Generation parameters under their one internal spelling, as a request or a model's `defaults` states them."""
+"""Generation parameters under their internal names, as given in a request or in a model's `defaults`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -33,7 +33,11 @@ Stops = Annotated[tuple[Stop, ...], BeforeValidator(_listed, json_schema_input_t
 
 
 class Parameters(BaseModel):
-    """None means unset: the next of request, `defaults`, generation_config.json and the route decides."""
+    """None means unset.
+
+    A parameter takes its value from the first of these that sets it: the request, the model's `defaults`,
+    generation_config.json, the route's default.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 

@@ -10,18 +10,18 @@ from deployments.protocol import Chat
 
 Replica = TypeVar("Replica", bound=Hashable)
 
-BLOCK_CHARACTERS = 256  # a shorter shared prefix is not worth uneven load
+BLOCK_CHARACTERS = 256  # a shorter shared prefix saves too little to justify unbalancing the load
 BLOCK_TOKENS = 64
-MOST_MARKS = 256
-REMEMBERED_MARKS = 50_000
+MAX_BLOCKS = 256
+REMEMBERED_HASHES = 50_000
 
 
-def prefix_marks(prompt: str | list[int] | Chat, media_digests: Sequence[bytes] = ()) -> list[int]:
-    """Hashes of ever longer prefixes: two prompts share a mark only if they are the same up to there."""
-    marks: list[int] = []
-    for block in islice(_blocks(prompt, iter(media_digests)), MOST_MARKS):
-        marks.append(hash((marks[-1] if marks else 0, block)))
-    return marks
+def prefix_hashes(prompt: str | list[int] | Chat, media_digests: Sequence[bytes] = ()) -> list[int]:
+    """Chained hashes of the prompt's blocks. Two prompts share a hash only if they are equal up to that block."""
+    hashes: list[int] = []
+    for block in islice(_blocks(prompt, iter(media_digests)), MAX_BLOCKS):
+        hashes.append(hash((hashes[-1] if hashes else 0, block)))
+    return hashes
 
 
 def _blocks(prompt: str | list[int] | Chat, digests: Iterator[bytes]) -> Iterator[Hashable]:
@@ -40,29 +40,29 @@ def _blocks(prompt: str | list[int] | Chat, digests: Iterator[bytes]) -> Iterato
             if part["type"] != "text":
                 yield text, next(digests, b"")
                 text = ""
-        # However short a turn is, the conversation's next request starts with it. A short system prompt alone is
-        # common to all conversations, so it marks nothing.
+        # End a block after each user turn, however short, because the conversation's next request starts with that
+        # turn. A short system prompt is common to all conversations, so it gets no block of its own.
         if message["role"] == "user":
             yield text
             text = ""
 
 
 def is_overloaded(load: int, least_load: int, max_batch: int) -> bool:
-    """Whether a cached prefix is no longer worth it: the request would queue, or the replicas are far apart."""
+    """Whether to pass over a replica that has the prefix cached: the request would queue, or the load is too uneven."""
     return load > least_load and (load >= max_batch or load - least_load > max(2, max_batch // 4))
 
 
 class Affinity(Generic[Replica]):
     def __init__(self) -> None:
-        self._sent: LRUCache[int, frozenset[Replica]] = LRUCache(REMEMBERED_MARKS)
+        self._sent: LRUCache[int, frozenset[Replica]] = LRUCache(REMEMBERED_HASHES)
 
-    def remember(self, marks: Sequence[int], replica: Replica) -> None:
-        for mark in marks:
-            self._sent[mark] = self._sent.get(mark, frozenset()) | {replica}
+    def remember(self, hashes: Sequence[int], replica: Replica) -> None:
+        for prefix_hash in hashes:
+            self._sent[prefix_hash] = self._sent.get(prefix_hash, frozenset()) | {replica}
 
-    def holders(self, marks: Sequence[int], alive: Container[Replica]) -> set[Replica]:
+    def holders(self, hashes: Sequence[int], alive: Container[Replica]) -> set[Replica]:
         """The live replicas that were sent the longest of these prefixes."""
-        for mark in reversed(marks):
-            if found := {replica for replica in self._sent.get(mark, ()) if replica in alive}:
+        for prefix_hash in reversed(hashes):
+            if found := {replica for replica in self._sent.get(prefix_hash, ()) if replica in alive}:
                 return found
         return set()

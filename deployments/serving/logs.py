@@ -5,7 +5,8 @@ import logging
 
 def log_through_serve() -> None:
     serve_logger = logging.getLogger("ray.serve")
-    # As a child rather than with copies of the handlers, which Serve replaces when `logging_config` changes.
+    # Become a child of Serve's logger instead of copying its handlers, which change when `logging_config` does.
     logging.getLogger("deployments").parent = serve_logger
-    # Serve would write a line for every call in every deployment, status polls too. The ingress writes one a request.
+    # Drop Serve's access log, which has a line for every call to every deployment, including status polls. The ingress
+    # logs one line per request instead.
     serve_logger.addFilter(lambda record: not getattr(record, "serve_access_log", False))

@@ -1,4 +1,4 @@
-"""Each model's state, learnt without calling it.
+"""Finds out each model's state without calling the model.
 
 Any call through a handle counts as demand: it would wake a sleeping model, keep an idle one awake and queue behind a
 busy one. So the state comes from Serve's controller, and each replica posts its ModelInfo in Ray's key-value store.
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 NAMESPACE = "modelyard"
 FRESH_SECONDS = 0.5
-SLOW_SECONDS = 20  # to place a replica that has a node to go to
+SLOW_SECONDS = 20  # warn if a replica takes longer to be placed although a suitable node exists
 
 
 def post_info(info: ModelInfo) -> None:
@@ -45,12 +45,12 @@ class Snapshot:
     port: int
     route_prefix: str
     statuses: dict[str, ModelStatus]
-    starting: frozenset[str]  # with a replica on its way; also a failed model while Serve tries it again
+    starting: frozenset[str]  # models with a starting replica, including a failed one that Serve is retrying
     taken: float
 
 
 class Monitor:
-    """Asks the controller only when someone wants to know, and at most twice a second."""
+    """Queries Serve's controller only on demand, and at most twice a second."""
 
     def __init__(self, placements: dict[str, Placement]) -> None:
         self._application = serve.get_replica_context().app_name
@@ -63,7 +63,7 @@ class Monitor:
         return (await self.snapshot()).statuses[name]
 
     def had_failed(self, name: str) -> bool:
-        """When last looked at, however long ago. Costs nothing."""
+        """Whether the model had failed in the latest snapshot, however old that is. Does not query the controller."""
         return self._snapshot is not None and self._snapshot.statuses[name].state == "failed"
 
     async def snapshot(self) -> Snapshot:
@@ -112,7 +112,7 @@ class Monitor:
             return None
         placement = self._placements[name]
         possible = any(placement.fits(node) for node in live_nodes())
-        if possible:  # Serve does not say whether it has a node yet, and pip may be at work for a handler
+        if possible:  # Serve does not say whether the replica has a node yet; pip may be installing for a handler
             reason = f"waiting for its process to be set up, or for a node with {placement.describe()} free"
         else:
             reason = f"waiting for a node with {placement.describe()}, and the cluster has none"
@@ -128,14 +128,14 @@ def _starting(deployment: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _posted_info(replicas: list[dict[str, Any]]) -> ModelInfo | None:
-    """Compilation is pending as long as it is on any replica."""
+    """One replica's ModelInfo, preferring one that is still compiling, so that the model is reported as pending."""
     posts = (internal_kv._internal_kv_get(replica["replica_id"], namespace=NAMESPACE) for replica in replicas)
     infos: list[ModelInfo] = [pickle.loads(post) for post in posts if post]
     return max(infos, key=lambda info: info.compiled == "pending", default=None)
 
 
 def explain_failure(message: str) -> str | None:
-    """What a caller may be told of Serve's message about a deployment, which holds a traceback."""
+    """Extracts a reason that is safe to show to callers from Serve's status message, which holds a traceback."""
     if "failed to start" not in message:
         return None
     if found := re.findall(r"^deployments\.protocol\.errors\.LoadFailed: (.+)", message, re.MULTILINE | re.DOTALL):

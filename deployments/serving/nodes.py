@@ -34,8 +34,8 @@ def away_from_gpus(nodes: Sequence[Node], *, prefer_head: bool = False) -> dict[
     """Actor options that choose a node without GPUs where there is one, and otherwise any node."""
     if all(node.gpus for node in nodes):
         return {}
-    # No selector asks for the absence of a label. So name today's GPU nodes and, for those that join later, every
-    # type of card that Ray has a name for.
+    # A label selector cannot require that a label is absent. So exclude the current GPU nodes by id and, to cover nodes
+    # that join later, every accelerator type that Ray knows.
     kinds = {value for name, value in vars(accelerators).items() if name.startswith(("NVIDIA", "AMD"))}
     kinds |= {node.accelerator_type for node in nodes if node.gpus and node.accelerator_type}
     no_gpus = {ACCELERATOR_LABEL: _none_of(kinds)}

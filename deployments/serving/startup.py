@@ -1,4 +1,4 @@
-"""What the log tells someone who has just started the server."""
+"""The startup messages in the log: the URL, each model's state and an example request."""
 
 import asyncio
 import ipaddress
@@ -11,7 +11,7 @@ from deployments.serving.monitor import Monitor, Snapshot
 
 logger = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 90  # after which the URL is worth having although a model is still loading
+PATIENCE_SECONDS = 90  # after this long, log the URL even if some model is still loading
 
 
 async def report_startup(settings: Settings, monitor: Monitor, has_key: bool) -> None:

@@ -1,1 +1,1 @@
-"""Between text and tokens: prompts on the way in; text, thinking and tool calls on the way out; grammars."""
+"""Tokenizes prompts, parses replies into text, reasoning and tool calls, and builds grammars."""

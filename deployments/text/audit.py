@@ -1,4 +1,8 @@
-"""Finds what a template would drop, by rendering a copy of the conversation whose every text is a unique mark."""
+"""Detects content that a chat template would silently drop.
+
+It renders a copy of the conversation in which every text is replaced by a unique mark, and looks for each mark in the
+result.
+"""
 
 import json
 import re
@@ -9,14 +13,15 @@ from typing import Any
 from deployments.protocol import Message
 from deployments.protocol.errors import InvalidRequest
 
-# After a key in single quotes, a mark was printed by Python's repr: the template took a list or a mapping for a string.
+# A mark that follows a key in single quotes does not count. It was printed by Python's repr, because the template
+# treated a list or a mapping as a string.
 MARK = re.compile(r"(?<!'text': ')(?<!'key': ')modelyardmark\d+x")
 
 
 class Audit:
     def __init__(self, messages: list[Message], tools: list[dict[str, Any]], placeholders: Mapping[str, str]) -> None:
         self._placeholders = placeholders
-        self._meanings: dict[str, tuple[str, str]] = {}  # of each mark: what it stands for, and its request field
+        self._meanings: dict[str, tuple[str, str]] = {}  # for each mark: what it replaced, and its request field
         self._media: Counter[str] = Counter()
         self.tools = [self._mark_tool(tool) for tool in tools]
         self.messages = [self._mark_message(message) for message in messages]

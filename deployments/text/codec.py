@@ -1,4 +1,4 @@
-"""All that a model's worker needs of text."""
+"""The worker's single interface to text processing: prompts, grammars and the parsing of replies."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -43,16 +43,17 @@ class TextCodec:
         self._thinking_markers = self._vocabulary.spell(markers)
         self._markers = self._vocabulary.spell(markers + (self._form.markers if self._form else ()))
         self._grammar_tokenizer = GrammarTokenizer(tokenizer, self._vocabulary, self._markers, eos_ids)
-        # Such a decoder was trained to open with a space. A grammar demands that space, and the reader drops it.
+        # The decoder of such a model was trained to start with a space. So a grammar requires that space, and the
+        # reader removes it from the reply.
         self._first_space = encoder_decoder and self._vocabulary.drops_first_space
 
         self.vocab_size = self._vocabulary.size
         self.has_chat_template = bool(template)
 
     def encode(self, request: Request, media: Sequence[Media] = (), context: int | None = None) -> Prompt:
-        """`context` only spares us tokenizing all of a huge text. Whether a prompt fits is for the caller to check."""
+        """`context` is used only to avoid tokenizing all of a huge text. The caller must check that the prompt fits."""
         prompt = self._encoder.encode(request, media, context)
-        self._reply_format(request, prompt)  # refuses tools that we could not read, before the model runs
+        self._reply_format(request, prompt)  # before the model runs, refuses tools if we could not parse their calls
         return prompt
 
     def constraint(self, request: Request, prompt: Prompt, eos_ids: frozenset[int]) -> Constraint | None:
@@ -71,7 +72,7 @@ class TextCodec:
         chat = request.prompt if isinstance(request.prompt, Chat) else None
         calling = reply.calling if chat and chat.structured else None
         vocabulary = self._vocabulary
-        if reply.constrained:  # the text must be the very bytes that the grammar saw
+        if reply.constrained:  # the text must be exactly the bytes that the grammar matched
             spelled = self._grammar_tokenizer.spelled
             detokenizer = Detokenizer(vocabulary, spelled, (), self._first_space, tidy=None)
         else:

@@ -1,4 +1,4 @@
-"""Turns tokens into text one at a time, never releasing half a character."""
+"""Incremental detokenization: turns tokens into text one at a time, and never returns part of a character."""
 
 import codecs
 import re
@@ -8,12 +8,16 @@ from itertools import islice
 from deployments.text.vocabulary import Vocabulary
 
 CHARACTER_BYTES = 4
-# transformers' clean-up joins a space to at most three characters after it, so only this ending can still change.
+# transformers' `clean_up_tokenization` removes a space depending on at most three characters after it, so only an
+# ending that matches this can still change.
 UNTIDY_END = re.compile(r"(?: [^ ]{0,2})+\Z")
 
 
 class Detokenizer:
-    """`spelled` gives text to special tokens, which otherwise have none. `context` is what the reply continues."""
+    """`spelled` maps special tokens to their text; the other special tokens produce none.
+
+    `context` holds the tokens of the prompt, if the reply continues its text.
+    """
 
     def __init__(
         self,
@@ -43,7 +47,10 @@ class Detokenizer:
         return self._tidy(text[:cut])
 
     def finish(self, cut_off: bool) -> str:
-        """A character that the length limit split is left out; one that the model broke shows as U+FFFD."""
+        """Returns the remaining text.
+
+        An incomplete last character is dropped if the length limit cut it off, and otherwise becomes U+FFFD.
+        """
         text = self._untidy + ("" if cut_off else self._decoder.decode(b"", final=True))
         return self._tidy(text) if self._tidy else text
 

@@ -1,4 +1,7 @@
-"""The spellings of one conversation. Templates disagree on which they read, and few complain about the others."""
+"""Equivalent formats of one conversation, to try on a chat template.
+
+Templates differ in the format that they expect, and few of them raise an error when they get another.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,22 +12,25 @@ from deployments.protocol import Message
 from deployments.protocol.errors import InvalidRequest
 
 Part = dict[str, Any]
-ReplyFormat = Literal["given", "parts", "string"]
+ContentFormat = Literal["given", "parts", "string"]
 
 
 def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """The turns as they are, then rearranged for templates that are stricter about what comes where."""
+    """Yields the messages as given, then rearranged for templates that are stricter about their order."""
     given = [_normalise(message) for message in messages]
     merged = _merge_system(given)
     return _distinct([given, merged, _split_calls(given), _split_calls(merged)])
 
 
 def spellings(messages: list[Message], placeholders: Mapping[str, str]) -> Iterator[list[Message]]:
-    """The likeliest first. A model with `placeholders` for media usually has a template that knows parts."""
-    shapes: tuple[ReplyFormat, ...] = ("given", "parts", "string") if placeholders else ("string", "parts")
+    """Yields the messages with their content and tool arguments in each format, the most likely to work first.
+
+    The template of a model with `placeholders` for media usually accepts content as a list of parts.
+    """
+    formats: tuple[ContentFormat, ...] = ("given", "parts", "string") if placeholders else ("string", "parts")
     return _distinct(
-        [_shape(_arguments_as_text(message) if as_text else message, shape, placeholders) for message in messages]
-        for as_text, shape in product((False, True), shapes)
+        [_with_content(_arguments_as_text(message) if as_text else message, form, placeholders) for message in messages]
+        for as_text, form in product((False, True), formats)
     )
 
 
@@ -48,7 +54,7 @@ def _distinct(conversations: Iterable[list[Message]]) -> Iterator[list[Message]]
 
 
 def _normalise(message: Message) -> Message:
-    # Templates ask whether the key `tool_calls` is there, not whether it holds a call.
+    # Drop an empty `tool_calls`: templates test whether the key exists, not whether it holds a call.
     normal = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     normal["content"] = message.get("content") or ""
     if message["role"] == "developer":
@@ -84,16 +90,16 @@ def _arguments_as_text(message: Message) -> Message:
     return message | {"tool_calls": calls}
 
 
-def _shape(message: Message, shape: ReplyFormat, placeholders: Mapping[str, str]) -> Message:
-    if shape == "string":
+def _with_content(message: Message, form: ContentFormat, placeholders: Mapping[str, str]) -> Message:
+    if form == "string":
         return message | {"content": text_of(message, placeholders)}
-    if shape == "parts":
+    if form == "parts":
         return message | {"content": parts_of(message) or [{"type": "text", "text": ""}]}
     return message
 
 
 def _merge_system(messages: list[Message]) -> list[Message]:
-    """One system message, at the start."""
+    """Merges all system messages into one, at the start."""
     system = [message for message in messages if message["role"] == "system"]
     if not system or any(part["type"] != "text" for message in system for part in parts_of(message)):
         return messages
@@ -102,7 +108,7 @@ def _merge_system(messages: list[Message]) -> list[Message]:
 
 
 def _split_calls(messages: list[Message]) -> list[Message]:
-    """A turn each for an assistant's words and for every call it made: Llama 3 takes no more in one."""
+    """Puts an assistant's text and each of its tool calls in a separate message, as Llama 3's template requires."""
     split = []
     for message in messages:
         if message["content"] or "tool_calls" not in message:

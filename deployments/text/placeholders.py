@@ -1,4 +1,4 @@
-"""Puts the text of each image and video in the place that the template left for it."""
+"""Replaces each image or video placeholder in a rendered prompt with the processor's expansion for that item."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -14,7 +14,8 @@ class Placeholders:
         self.by_kind: dict[str, str] = {
             kind: str(token) for kind in get_args(MediaKind) if (token := getattr(processor, f"{kind}_token", None))
         }
-        # The model puts pixels wherever it sees one of these. Gemma 3's differs from the placeholder in its template.
+        # The model inserts an image's or a video's embeddings wherever it sees one of these tokens. In Gemma 3, this
+        # token differs from the placeholder in the chat template.
         filled = [getattr(getattr(processor, "tokenizer", None), f"{kind}_token", None) for kind in self.by_kind]
         self._reserved = {
             name: vocabulary.ids[name]
@@ -23,7 +24,7 @@ class Placeholders:
         }
 
     def fill(self, text: str, media: Sequence[Media]) -> tuple[str, list[tuple[int, int]]]:
-        """Also returns where each item starts and stops in the new text."""
+        """Returns the text with its placeholders expanded, and where each item starts and stops in that text."""
         replacements = {kind: [item.replacement for item in media if item.kind == kind] for kind in get_args(MediaKind)}
         expected = dict.fromkeys(self._reserved, 0)
         for kind, items in replacements.items():

@@ -37,8 +37,8 @@ class PromptEncoder:
         self._placeholders = Placeholders(processor, vocabulary)
         self.template = ChatTemplate(tokenizer, processor, self._placeholders.by_kind)
 
-        # A fast tokenizer changes its own state when a call's truncation or padding differs from the last call's, and
-        # that fails beside another thread ("Already borrowed"). These calls turn both off for good.
+        # A fast tokenizer changes its own state when a call's truncation or padding differs from the last call's, which
+        # fails ("Already borrowed") if another thread is using it. These first calls turn both off permanently.
         bare, framed = self._ids("a"), tokenizer.encode("a")
         start = next(index for index in range(len(framed)) if framed[index : index + len(bare)] == bare)
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
@@ -84,8 +84,8 @@ class PromptEncoder:
     ) -> list[int]:
         text, spans = self._placeholders.fill(well_formed(text), media)
         if request.truncate and not spans and request.truncate <= (context or request.truncate):
-            text = self._end_beyond(request.truncate, text, request.truncation_side) or text
-        elif context and self._end_beyond(context, text, "right"):
+            text = self._excerpt_longer_than(request.truncate, text, request.truncation_side) or text
+        elif context and self._excerpt_longer_than(context, text, "right"):
             raise ContextTooLong(
                 f"This model's maximum context length is {context} tokens. However, the prompt has more than that, "
                 f"in {len(text)} characters.",
@@ -101,10 +101,13 @@ class PromptEncoder:
             raise InvalidRequest("the prompt is empty, and this model has no token to start a text with", "prompt")
         return [self._tokenizer.bos_token_id]
 
-    def _end_beyond(self, count: int, text: str, cut_side: str) -> str | None:
-        """An end of a huge text that has well over `count` tokens. Tokenizing all of it could take gigabytes."""
+    def _excerpt_longer_than(self, count: int, text: str, cut_side: str) -> str | None:
+        """Returns a prefix or suffix of a huge text with well over `count` tokens, or None if none is found.
+
+        Tokenizing the whole text could take gigabytes of memory.
+        """
         bos = self._tokenizer.bos_token or ""
-        opening = bos if text.startswith(bos) else ""  # which a cut on the left must keep
+        opening = bos if text.startswith(bos) else ""  # truncation on the left must keep the BOS token
         size = HUGE_CHARACTERS
         while size < len(text):
             part = opening + text[-size:] if cut_side == "left" else text[:size]
@@ -134,7 +137,7 @@ class PromptEncoder:
         return token_ids[:start] + token_ids[stop:]
 
     def _missing_frame(self, token_ids: list[int]) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts around a text, less those that the text has written itself."""
+        """The special tokens that the tokenizer adds before and after a text, except those that it already has."""
         opened = token_ids[: len(self._opening)] == self._opening
         closed = token_ids[len(token_ids) - len(self._closing) :] == self._closing
         return [] if opened else self._opening, [] if closed else self._closing

@@ -1,4 +1,4 @@
-"""Reads one reply: tokens become text, which is split into thinking, calls and an answer that ends at a stop."""
+"""Parses one reply: detokenizes it, splits it into reasoning, tool calls and answer, and applies stop strings."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,10 @@ from deployments.text.thinking import ThinkingSplitter
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """What one token released. A reply's pieces add up to the same result however its text was cut into tokens."""
+    """The output that one token made available.
+
+    Joined together, a reply's pieces are the same however its text was split into tokens.
+    """
 
     text: str = ""
     reasoning: str = ""
@@ -20,7 +23,7 @@ class Piece:
 
 
 class Reader:
-    """`stop_ids` are special tokens named as stops: they have no text in which the filter could find them."""
+    """`stop_ids` are special tokens given as stop strings. They produce no text, so `StopFilter` cannot find them."""
 
     def __init__(
         self,

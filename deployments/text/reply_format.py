@@ -42,7 +42,7 @@ def _parameters(schema: Schema | None) -> Schema:
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """A reply's grammar and its reader both follow this, so they cannot disagree."""
+    """A reply's grammar and its reader are both built from this, so they cannot disagree."""
 
     answer: Grammar | None
     calling: Calling | None

@@ -2,7 +2,7 @@
 
 
 def unfinished(text: str, marker: str) -> int:
-    """Where the longest ending of `text` starts that could grow into `marker`; the text's length if none could."""
+    """Where the longest suffix of `text` that is a proper prefix of `marker` starts; `len(text)` if there is none."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
     while start != -1 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

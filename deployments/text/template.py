@@ -10,7 +10,7 @@ from deployments.protocol.errors import InvalidRequest
 from deployments.text.audit import Audit
 from deployments.text.history import arrangements, spellings, text_of
 
-# Of the arguments that transformers itself acts on, a request may set these alone.
+# Of the arguments that transformers itself acts on, a request may set only these.
 OPEN_ARGUMENTS = frozenset({"add_generation_prompt", "continue_final_message", "documents"})
 
 
@@ -27,7 +27,7 @@ class ChatTemplate:
         self._reserved = own - OPEN_ARGUMENTS
 
     def render(self, chat: Chat) -> str:
-        """With the first spelling of the history that the template takes whole."""
+        """Renders the chat in the first format of its messages from which the template drops nothing."""
         if not chat.messages:
             raise InvalidRequest("a chat needs at least one message", "messages")
         tools = [] if chat.tool_choice == "none" else chat.tools
@@ -35,7 +35,7 @@ class ChatTemplate:
         if not self.source:
             return self._transcript(chat.messages, tools)
         for arrangement in arrangements(chat.messages):
-            refusals = []  # what rearranging has mended is not the cause
+            refusals = []  # reset, so that we do not report an error that rearranging the messages has fixed
             for messages in spellings(arrangement, self._placeholders):
                 audit = Audit(messages, tools, self._placeholders)
                 try:
@@ -61,7 +61,11 @@ class ChatTemplate:
             raise InvalidRequest(f"this model's chat template refused the messages: {error}", "messages") from error
 
     def _transcript(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
-        """For a model with no template: instructions and one question as they are, a longer talk with its roles."""
+        """The prompt for a model without a chat template.
+
+        System and user messages alone are joined as they are. In a conversation with other roles, each message is
+        prefixed with its role.
+        """
         if tools or any(message.get("tool_calls") for message in messages):
             raise InvalidRequest("this model has no chat template, so it cannot call tools", "tools")
         turns = [(message["role"], text_of(message, self._placeholders)) for message in messages]

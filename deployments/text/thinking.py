@@ -15,23 +15,27 @@ class Thinking(Enum):
 
 
 def thinking_after(prompt: str, begun: str) -> Thinking:
-    """`begun` is the start of the reply, when the caller wrote it. A marker elsewhere may be a user's own words."""
+    """Whether the reply starts inside a thinking block, may open one, or is past it.
+
+    `begun` is the start of the reply, if the caller prefilled it. Markers count only there and at the end of the
+    prompt, since elsewhere they may be part of a user's text.
+    """
     if prompt.rstrip().endswith(OPEN) or begun.rfind(OPEN) > begun.rfind(CLOSE):
         return Thinking.OPEN
     return Thinking.OVER if begun or prompt.rstrip().endswith(CLOSE) else Thinking.POSSIBLE
 
 
 class ThinkingSplitter:
-    """The newlines that frame the markers belong to neither part."""
+    """Splits streamed text into reasoning and answer. The newlines around the markers are dropped."""
 
     def __init__(self, state: Thinking) -> None:
         self._state = state
         self._held = ""
         self._has_thought = False
-        self._gap = ""  # what is left of the gap after the block
+        self._gap = ""  # the part of GAP that is still to be skipped after the block
 
     def push(self, text: str) -> tuple[str, str]:
-        """Returns the reasoning and the answer that `text` releases."""
+        """Returns the reasoning and the answer that can be sent now that `text` has arrived."""
         text, self._held = self._held + text, ""
         reasoning = ""
         if self._state is Thinking.POSSIBLE:

@@ -49,7 +49,7 @@ class Vocabulary:
 
 
 def _reader_between(anchor: str, to_string: Callable[[list[str]], str]) -> Callable[[str], bytes]:
-    """Decoders treat the first and the last token of a text specially, so a token is read between two others."""
+    """Decoders treat a text's first and last token specially, so each token is decoded between two anchor tokens."""
     head = len(to_string([anchor]))
     tail = len(to_string([anchor, anchor])) - head
 

@@ -249,7 +249,7 @@ async def test_a_client_that_goes_frees_its_place(backend, path, body, stream, b
 
 
 async def test_a_client_that_never_reads_holds_one_write_until_the_deadline(backend, monkeypatch):
-    monkeypatch.setattr(gateway, "LAST_WORD_SECONDS", 0.01)
+    monkeypatch.setattr(gateway, "ERROR_SEND_SECONDS", 0.01)
     app = make_app(backend, limits={"request_seconds": 0.3})
     connection = Connection(app, "/generate_stream", {"inputs": "Hi"}, reading=False)
     await asyncio.wait_for(connection.task, 10)

@@ -1,7 +1,7 @@
 import pytest
 
 from deployments.protocol import Chat
-from deployments.serving.affinity import Affinity, is_overloaded, prefix_marks
+from deployments.serving.affinity import Affinity, is_overloaded, prefix_hashes
 
 LONG = "All work and no play. " * 40
 EVERYONE = {"a", "b"}
@@ -31,22 +31,22 @@ def picture(question):
 )
 def test_what_counts_as_a_shared_prefix(first, second, shared):
     affinity = Affinity()
-    affinity.remember(prefix_marks(first), "a")
-    assert affinity.holders(prefix_marks(second), EVERYONE) == ({"a"} if shared else set())
+    affinity.remember(prefix_hashes(first), "a")
+    assert affinity.holders(prefix_hashes(second), EVERYONE) == ({"a"} if shared else set())
 
 
 def test_the_same_image_is_a_prefix_and_another_is_not():
     affinity = Affinity()
-    affinity.remember(prefix_marks(picture("What?"), [b"cat"]), "a")
-    assert affinity.holders(prefix_marks(picture("Where?"), [b"cat"]), EVERYONE) == {"a"}
-    assert affinity.holders(prefix_marks(picture("What?"), [b"dog"]), EVERYONE) == set()
+    affinity.remember(prefix_hashes(picture("What?"), [b"cat"]), "a")
+    assert affinity.holders(prefix_hashes(picture("Where?"), [b"cat"]), EVERYONE) == {"a"}
+    assert affinity.holders(prefix_hashes(picture("What?"), [b"dog"]), EVERYONE) == set()
 
 
 def test_the_longest_prefix_among_live_replicas_wins():
     affinity = Affinity()
-    affinity.remember(prefix_marks(chat(LONG, "Hi")), "a")
-    affinity.remember(prefix_marks(chat(LONG, "Ho")), "b")
-    next_turn = prefix_marks(chat(LONG, "Hi", "Hello", "More"))
+    affinity.remember(prefix_hashes(chat(LONG, "Hi")), "a")
+    affinity.remember(prefix_hashes(chat(LONG, "Ho")), "b")
+    next_turn = prefix_hashes(chat(LONG, "Hi", "Hello", "More"))
     assert affinity.holders(next_turn, EVERYONE) == {"a"}
     assert affinity.holders(next_turn, {"b"}) == {"b"}
 

@@ -1,4 +1,4 @@
-"""The replies that a DSP server would have remembered, bounded, and only those that would come out the same again."""
+"""A bounded cache of replies, for compatibility with DSP servers. It holds only reproducible replies."""
 
 import hashlib
 
@@ -20,7 +20,7 @@ class ReplyCache:
 
     def put(self, task: Task, choices: list[Choice], outputs: list[Json]) -> None:
         greedy = all(choice.finish and choice.finish.seed is None for choice in choices)
-        # What a URL points to may change.
+        # Requests with media are not cached, since the content behind a URL may change.
         repeatable = (greedy or task.options.seed is not None) and not task.media
         small = not task.options.detailed and sum(len(output["text"]) for output in outputs) <= LONGEST_REPLY
         if repeatable and small and self.replies.maxsize:

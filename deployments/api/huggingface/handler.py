@@ -1,4 +1,4 @@
-"""Bodies for a repository's own handler.py, as Inference Endpoints passes them."""
+"""Passes a request's body to a repository's own handler.py in the same form as Inference Endpoints does."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ async def call_handler(call: Call) -> Response:
     if query and (not isinstance(body, dict) or body.get("parameters") is not None):
         raise InvalidRequest("A handler gets the query string only with a JSON object that has no `parameters`.")
     if isinstance(body, Binary):
-        # A container such as WebM or MP4 may hold a recording, and a handler gets sound as it came.
+        # A video container such as WebM or MP4 may hold only audio, so it is passed as audio, which is not decoded.
         handler_call = HandlerCall("image" if body.kind == "image" else "audio", body.data)
     else:
         handler_call = HandlerCall("json", body | {"parameters": query} if query else body)

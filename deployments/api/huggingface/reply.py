@@ -1,4 +1,4 @@
-"""From events to the outputs and the stream of TGI."""
+"""Formats events as TGI's replies, whole or streamed."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,12 +11,12 @@ from deployments.api.huggingface.request import Task
 from deployments.api.wire import Json
 from deployments.protocol import Event, Finish, Token
 
-# Every event must have a token, also the only event of a request for no tokens.
+# Every event of TGI's stream must have a token, even the single event of a request for zero new tokens.
 NO_TOKEN = Token(0, b"", special=True)
 
 
 def outputs(task: Task, choices: list[Choice], text_key: str) -> list[Json]:
-    """One for each prompt and each of its `n`, in order."""
+    """Returns `n` outputs for each prompt, in order."""
     best_of = task.options.best_of
     results = []
     for start in range(0, len(choices), best_of):
@@ -78,7 +78,7 @@ def _mean_logprob(choice: Choice) -> float:
 
 
 def _details(task: Task, choice: Choice) -> Json:
-    assert choice.finish  # `Call.generate` fails rather than end without it
+    assert choice.finish  # `Call.generate` raises if a choice ends without one
     details = _ending(choice.finish) | {
         "prefill": [{"id": token.id, "text": token.text, "logprob": logprob(token)} for token in choice.prompt],
         "tokens": [_token(event.token, event.text) for event in choice.events if event.token],
@@ -93,9 +93,11 @@ def _ending(finish: Finish) -> Json:
 
 
 def _token(token: Token, text: str) -> Json:
-    """`text` is what the token released, so the tokens add up to the reply and show no part of a stop string.
+    """`text` is what this token added to the reply, so the tokens' texts join up to the reply.
 
-    Clients skip special tokens, so one that releases text held back before it is not marked as such.
+    They therefore show no part of a stop string.
+
+    Clients skip special tokens, so a special token that carries earlier held-back text is not marked as special.
     """
     return {"id": token.id, "text": text, "logprob": logprob(token), "special": token.special and not text}
 

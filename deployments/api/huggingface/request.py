@@ -1,4 +1,4 @@
-"""From the spellings of the Inference API, TGI and hand-written handlers to one `Task`."""
+"""Converts the request formats of the Inference API, TGI and hand-written handlers to one `Task`."""
 
 import sys
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ FIT_THE_CONTEXT = sys.maxsize
 
 
 class GenerateOptions(Options, ChatOptions):
-    """They may stand in `parameters`, at the top level of the body, or in the query string."""
+    """These options may be given in `parameters`, at the top level of the body, or in the query string."""
 
     harmless: ClassVar = frozenset(
         {"options", "user", "use_cache", "wait_for_model", "pad_token_id", "return_dict_in_generate", "return_text"}
@@ -83,7 +83,7 @@ class Task:
 
 
 def read_task(call: Call, compat: Compat, stream: bool | None = None) -> Task:
-    """`stream` is set by a route that decides it."""
+    """`stream`, if given, overrides the body's option. It is for routes that always stream."""
     call.refuse_handler()
     model = call.settings.models[call.model]
     body = {} if isinstance(call.body, Binary) else as_object(call.body)
@@ -107,7 +107,7 @@ def read_task(call: Call, compat: Compat, stream: bool | None = None) -> Task:
     else:
         texts = _texts(inputs)
         limits.check(call.settings.limits, "prompts", len(texts), "prompts", "inputs")
-        # Tools and template variables mean nothing outside a template.
+        # Tools and template variables work only through the chat template, so they turn a text into a chat.
         wrap = compat.wrap_in_chat or options.tools or options.chat_template_kwargs or options.tool_choice != "auto"
         prompts = [options.to_chat([ChatMessage(role="user", content=text)])[0] if wrap else text for text in texts]
 
@@ -116,7 +116,7 @@ def read_task(call: Call, compat: Compat, stream: bool | None = None) -> Task:
 
 
 def _flatten(body: dict[str, Any], query: QueryParams, model: ModelSettings, compat: Compat) -> dict[str, Any]:
-    """Gathers the options from every place where they may stand. The more deeply nested one wins."""
+    """Merges the options from all places where they may be given. The more deeply nested one wins."""
     top = {key: query.getlist(key) if key in ("stop", "stop_sequences") else query[key] for key in query}
     top |= _without_nulls(body)
     kwargs = _take(top, "kwargs")
@@ -147,7 +147,8 @@ def _from_dsp(kwargs: dict[str, Any], model: ModelSettings, sampling: Any = None
     if fields.get("presence_penalty") == 0:
         del fields["presence_penalty"]
     if sampling is None and model.defaults.do_sample is None and any(key in fields for key in SAMPLING_KEYS):
-        fields.setdefault("do_sample", False)  # as under `generate`, a temperature alone does not sample
+        # As in transformers' `generate`, a temperature alone does not turn sampling on.
+        fields.setdefault("do_sample", False)
     return fields
 
 

@@ -1,4 +1,4 @@
-"""The bare POST, and TGI's /generate, /generate_stream and /tokenize."""
+"""The Inference API's POST to a model's root, and TGI's /generate, /generate_stream and /tokenize."""
 
 import time
 from dataclasses import asdict

@@ -73,7 +73,7 @@ class Writer:
     def deltas(self, part: Choice) -> list[Json]:
         deltas = []
         if part.index not in self.calls:
-            # A chunk of its own: the openai SDK counts the first chunk's log-probabilities twice.
+            # The role gets its own chunk, as the openai SDK counts the first chunk's log-probabilities twice.
             opening = {"role": "assistant", "content": ""}
             deltas.append({"index": part.index, "delta": opening, "logprobs": None, "finish_reason": None})
         before = self.calls.get(part.index, 0)

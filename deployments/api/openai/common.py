@@ -89,7 +89,7 @@ async def plain_reply(
 async def chunks(
     head: Json, options: OpenAiOptions, batches: Batches, render: Callable[[Choice], list[Json]]
 ) -> AsyncGenerator[bytes, None]:
-    """`render` gets all that a batch holds of one choice, so that its tokens go out as one chunk."""
+    """`render` gets all of one choice's events in a batch at once, so that their tokens are sent as one chunk."""
     usage = Usage(options.n)
     async with aclosing(batches):
         async for batch in batches:
@@ -109,7 +109,7 @@ def finish_reason(finish: Finish | None, called: bool = False) -> str | None:
 
 
 def token_name(token: Token) -> str:
-    """Part of a character is spelled by its bytes, so that no two alternatives look the same."""
+    """The token's text. A token that is not valid UTF-8 is written as its bytes, so that alternatives stay distinct."""
     try:
         return token.raw.decode()
     except UnicodeDecodeError:

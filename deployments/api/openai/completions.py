@@ -112,7 +112,7 @@ def _logprobs(part: Choice, echoed: str, start: int) -> Json:
 
 
 def _offsets(tokens: tuple[Token, ...], text: str) -> list[int]:
-    """Where each token starts in the text. What the tokenizer added, such as BOS or a first space, takes no room."""
+    """Where each token starts in the text. What the tokenizer added, such as BOS or a leading space, has length 0."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     offsets, position = [], 0
     for token in tokens:
@@ -127,7 +127,8 @@ def _offsets(tokens: tuple[Token, ...], text: str) -> list[int]:
 def _top(token: Token) -> dict[str, float | None] | None:
     if token.logprob is None:
         return None
-    # The likeliest comes first and keeps its name: lm-eval compares the largest value here with the token's own.
+    # If two tokens have the same name, keep the more likely one, which comes first: lm-eval compares the largest value
+    # here with the token's own.
     top: dict[str, float | None] = {}
     for candidate in (*token.alternatives, token):
         top.setdefault(token_name(candidate), logprob(candidate))

@@ -1,4 +1,4 @@
-"""Builds a response of the Responses API, and tells each change to it as an event."""
+"""Builds a response of the Responses API, and emits a stream event for each change to it."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from deployments.protocol import Finish, ToolCall
 
 
 class ResponseWriter:
-    """A plain reply is `response` after the last write, so it cannot differ from what a stream adds up to."""
+    """A non-streaming reply is `response` after the last write, so it always equals the result of streaming."""
 
     def __init__(self, head: Json, logprobs: bool) -> None:
         self.output: list[Json] = []
@@ -106,7 +106,7 @@ class ResponseWriter:
             "input_tokens": finish.prompt_tokens,
             "input_tokens_details": {"cached_tokens": finish.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": finish.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},  # required, but thinking is not counted apart
+            "output_tokens_details": {"reasoning_tokens": 0},  # required, but we do not count these separately
             "total_tokens": finish.prompt_tokens + finish.completion_tokens,
         }
         self._emit(status, response=self.response)
@@ -115,7 +115,7 @@ class ResponseWriter:
         return {"item_id": self.output[-1]["id"], "output_index": len(self.output) - 1}
 
     def _emit(self, name: str, /, **fields: Any) -> None:
-        """Encodes at once, because the items go on changing."""
+        """Encodes the event immediately, because the items that it refers to are modified later."""
         kind = f"response.{name}"
         self.events.append(wire.event({"type": kind, "sequence_number": self.sequence, **fields}, kind))
         self.sequence += 1

@@ -145,7 +145,11 @@ def _messages(body: ResponseBody) -> list[ChatMessage]:
 
 
 def _continues(last: ChatMessage, message: ChatMessage) -> bool:
-    """A turn's thinking, text and calls are separate items here, and one message to a template."""
+    """Whether to merge `message` into `last`.
+
+    This API sends an assistant turn's reasoning, text and tool calls as separate items, but a chat template expects
+    them in one message.
+    """
     one_text = not (last.content and message.content)
     return last.role == message.role == "assistant" and one_text and message.reasoning_content is None
 

@@ -1,4 +1,4 @@
-"""Tool calls. Each form that models write them in is one module, with its parser and its grammar."""
+"""Tool calls. Each format in which models write them has one module, with its parser and its grammar."""
 
 from deployments.config import ToolFormat
 from deployments.text.calls.base import CallFormat
@@ -7,7 +7,7 @@ from deployments.text.calls.json_form import JsonFormat
 from deployments.text.calls.llama3 import Llama3Format
 from deployments.text.calls.xml_form import XmlFormat
 
-# XML comes before JSON, whose tags it shares.
+# XML must be tried before JSON, because both use the <tool_call> tags.
 FORMATS: tuple[type[CallFormat], ...] = (XmlFormat, JsonFormat, DeepSeekFormat, Llama3Format)
 
 

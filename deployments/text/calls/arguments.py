@@ -34,7 +34,7 @@ def dump_json(value: Any) -> str:
         return "{" + ", ".join(f"{dump_json(key)}: {dump_json(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(dump_json, value)) + "]"
-    # Half of a surrogate pair has no UTF-8, so it stays the escape that it came as.
+    # UTF-8 cannot encode a lone surrogate, so it is written back as a JSON escape.
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
@@ -55,12 +55,15 @@ def call_from_json(name: Any, arguments: Any, schema: Schema) -> ToolCall:
 
 
 def call_from_texts(name: str, texts: dict[str, str], schema: Schema) -> ToolCall:
-    """For a form that writes strings without quotes, where only the schema tells 123 from "123"."""
+    """For a format that writes strings without quotes, where only the schema distinguishes 123 from "123"."""
     return ToolCall(name, dump_json({key: _from_text(text, _options(key, schema)) for key, text in texts.items()}))
 
 
 def is_quoted(option: Schema) -> bool:
-    """llguidance checks these keywords in JSON strings only, so under a grammar such a value has quotes in any form."""
+    """Whether a grammar makes the model put this string in quotes, whatever the format of the call.
+
+    llguidance enforces `pattern` and `format` only on JSON strings.
+    """
     return (
         option.get("type") == "string" and literals_of(option) is None and bool({"pattern", "format"} & option.keys())
     )

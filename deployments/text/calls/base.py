@@ -1,4 +1,4 @@
-"""What every form of tool call provides."""
+"""The base class for formats of tool calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -26,8 +26,8 @@ class CallFormat(ABC):
     markers: ClassVar[tuple[str, ...]]  # a tokenizer may have these as special tokens
     opener: ClassVar[regex.Pattern[str]]  # the start of a block
     block: ClassVar[regex.Pattern[str]]  # a whole block, well formed or not
-    endings: ClassVar[tuple[str, ...]]  # an open block can become whole only when one of these arrives
-    separators: ClassVar[str] = " \t\r\n"  # what may stand between calls without being text
+    endings: ClassVar[tuple[str, ...]]  # a block can be complete only once one of these arrives
+    separators: ClassVar[str] = " \t\r\n"  # characters between calls that do not count as text
 
     lead: str  # the text that the grammar starts its calls with
 
@@ -41,7 +41,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def parse(self, block: str, tools: Tools) -> list[ToolCall]:
-        """Raises ValueError if the block is malformed. The last of a reply may lack its closing marker."""
+        """Raises ValueError if the block is malformed. A reply's last block may lack its closing marker."""
 
     @abstractmethod
     def grammar(self, lark: Lark, tools: Tools, parallel: bool) -> str:

@@ -1,4 +1,7 @@
-"""DeepSeek: a section of calls, each a name and JSON between markers. V3 and R1 fence the JSON; V3.1 does not."""
+"""DeepSeek: a section of calls, each a name and JSON between markers.
+
+V3 and R1 put the JSON in a Markdown code fence; V3.1 does not.
+"""
 
 import regex
 

@@ -14,14 +14,14 @@ class JsonFormat(CallFormat):
     name = "json"
     markers = (OPEN, CLOSE)
     opener = regex.compile(OPEN)
-    # A model that forgets to close a call ends it by opening the next.
+    # If the model omits the closing tag, the next opening tag ends the call.
     block = regex.compile(OPEN + up_to(f"(?:{CLOSE}|(?={OPEN}))"), regex.DOTALL)
     endings = (CLOSE, OPEN)
     lead = OPEN
 
     @staticmethod
     def is_in(template: str) -> bool:
-        return OPEN in template and "<arg_key>" not in template  # GLM puts a form of its own in the same tags
+        return OPEN in template and "<arg_key>" not in template  # GLM uses the same tags for another format
 
     def parse(self, block: str, tools: Tools) -> list[ToolCall]:
         body = load_json(block.removeprefix(OPEN).removesuffix(CLOSE))
@@ -43,6 +43,6 @@ def read_call(call: object, tools: Tools) -> ToolCall:
 
 
 def call_grammar(lark: Lark, tools: Tools, key: str, written: str = "") -> str:
-    """An object with a tool's name and, under `key`, its arguments, less the start that is already `written`."""
+    """A grammar for an object with a tool's name and, under `key`, its arguments, without the prefix `written`."""
     heads = {name: f'{{"name": {dump_json(name)}, "{key}": '.removeprefix(written) for name in tools}
     return either([f"{literal(heads[name])} {lark.json(schema)} {literal('}')}" for name, schema in tools.items()])

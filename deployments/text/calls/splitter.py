@@ -1,4 +1,4 @@
-"""Separates tool calls from the text around them as both arrive in pieces."""
+"""Separates tool calls from the text around them while a reply is streamed."""
 
 from enum import Enum, auto
 
@@ -8,15 +8,16 @@ from deployments.text.calls.base import CallFormat, Tools
 
 class Expect(Enum):
     ANY = auto()  # text and calls in any order
-    EITHER = auto()  # calls, or else an answer in which nothing is a call
+    EITHER = auto()  # either only calls, or only an answer, which is not searched for calls
     CALLS = auto()
     TEXT = auto()
 
 
 class CallSplitter:
-    """A call is released once it is whole. A malformed one is released as text, so that the caller sees it.
+    """A call is returned once it is complete. A malformed one is returned as text, so that the caller sees it.
 
-    Matching keeps the GIL (`concurrent=False`): it is over sooner than the engine's thread would get the GIL back.
+    Matching does not release the GIL (`concurrent=False`), because a match takes less time than the engine's thread
+    would need to get the GIL back.
     """
 
     def __init__(self, form: CallFormat, tools: Tools, expect: Expect) -> None:

@@ -13,7 +13,7 @@ from deployments.text.grammar.lark import Lark, either, literal, without
 from deployments.text.grammar.schema import Schema, alternatives, literals_of
 
 FUNCTION = regex.compile(r"\s*<function=([^<>\n]+)>\s*(.*?)(?:</function>\s*)?", regex.DOTALL)
-# A closing tag that no other tag follows is part of the value.
+# A </parameter> ends the value only if another parameter or the end of the function follows it.
 PARAMETER = regex.compile(r"<parameter=([^<>\n]+)>(.*?)(?:</parameter>\s*(?=<parameter=|\Z)|\Z)", regex.DOTALL)
 CLOSED = rf"</(?:function|parameter)>\s*{CLOSE}"
 UNCLOSED = rf"</function>\s*(?={OPEN})"
@@ -26,8 +26,8 @@ class XmlFormat(CallFormat):
     name = "xml"
     markers = (OPEN, CLOSE)
     opener = regex.compile(OPEN)
-    # Once a value has begun, the closing marker counts only after another closing tag. A model that forgets the
-    # marker ends a call by opening the next.
+    # After the first <parameter=, </tool_call> ends the block only if it follows another closing tag, since a value may
+    # contain it. If the model omits </tool_call>, the next <tool_call> ends the call.
     block = regex.compile(
         rf"(?:(?!<parameter=).)*?(?:{CLOSE}|{UNCLOSED}|<parameter=.*?(?:{CLOSED}|{UNCLOSED}))",
         regex.DOTALL,

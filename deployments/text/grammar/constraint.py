@@ -1,4 +1,4 @@
-"""Holds one reply to a grammar."""
+"""Constrains one reply to a grammar, by masking the tokens that may not come next."""
 
 import re
 from typing import Self
@@ -27,7 +27,7 @@ class Constraint:
         if matcher.is_error():
             raise InvalidRequest(f"the schema or pattern is invalid or unsupported: {_cause(matcher)}", param)
         constraint = cls(matcher, tokenizer.eos_token_id, eos_ids)
-        constraint.allowed()  # the first mask is the dearest, and finds a grammar that nothing fits
+        constraint.allowed()  # the first mask is the slowest to compute, and detects a grammar that matches nothing
         return constraint
 
     def allowed(self) -> np.ndarray:

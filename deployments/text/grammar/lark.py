@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 from deployments.protocol.errors import InvalidRequest
 from deployments.text.grammar.schema import Schema, close_objects, walk
 
-# The only whitespace is one optional space after each comma and colon, so a model cannot pad.
+# The only whitespace allowed is one optional space after each comma and colon, so a model cannot write it endlessly.
 JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ANYTHING = "/(?s:.*)/"
 MAX_CHARACTERS = 2**23
@@ -38,7 +38,7 @@ class Lark:
         return self._define("rule", f": {expression}")
 
     def terminal(self, expression: str) -> str:
-        """The lexer never backs up, so free text and the marker that ends it must be one terminal."""
+        """The lexer never backtracks, so free text and the marker that ends it must be one terminal."""
         return self._define("TERMINAL", f": {expression}")
 
     def through(self, marker: str) -> str:

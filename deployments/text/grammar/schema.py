@@ -1,4 +1,4 @@
-"""What we need to know about a JSON schema beyond what llguidance does with it."""
+"""Helpers that inspect and adjust JSON schemas, for what llguidance does not do itself."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -26,9 +26,10 @@ def walk(schema: Any) -> Iterator[Schema]:
 
 
 def close_objects(schema: Schema) -> None:
-    """Forbids unlisted properties where the schema is silent about them: a small model invents keys without end.
+    """Sets `additionalProperties: false` where it is unset, since a small model otherwise invents keys endlessly.
 
-    Whatever fits the result fits the original. That would not hold where several schemas describe one object.
+    Any value that is valid under the new schema is valid under the original. That would not hold where several
+    subschemas describe one object, so such a schema is left unchanged.
     """
     nodes = list(walk(schema))
     if any(
@@ -47,7 +48,7 @@ def close_objects(schema: Schema) -> None:
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """The schemas of which a value must fit one, with references followed and unions and lists of types spread out."""
+    """Flattens a schema into a list of alternatives, by resolving references and expanding unions and type lists."""
     found = []
     pending = [schema]
     for _ in range(MAX_VISITS):
@@ -85,7 +86,9 @@ def literals_of(schema: Schema) -> list[Any] | None:
 def _merge(*schemas: Any) -> Schema:
     merged: Schema = {}
     for schema in schemas:
-        for key, value in schema.items() if isinstance(schema, dict) else ():
+        if not isinstance(schema, dict):
+            continue
+        for key, value in schema.items():
             earlier = merged.get(key)
             if key == "properties" and isinstance(earlier, dict) and isinstance(value, dict):
                 value = earlier | value
@@ -96,7 +99,7 @@ def _merge(*schemas: Any) -> Schema:
 
 
 def _follow(reference: str, root: Schema) -> Any:
-    """A reference that leads nowhere in `root` says nothing about the value."""
+    """Resolves a `$ref`. Returns None, which puts no constraint on the value, if its target is not in `root`."""
     node: Any = root if reference.startswith("#") else None
     for step in unquote(reference).split("/")[1:]:
         if isinstance(node, list):

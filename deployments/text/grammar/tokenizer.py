@@ -1,4 +1,4 @@
-"""The vocabulary as grammars see it."""
+"""Adapts a model's tokenizer to llguidance."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,17 +7,18 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from deployments.text.vocabulary import Vocabulary
 
-# "}" is first so that it gets the unknown token, which is what a model saw in training wherever a text had one.
-# It is the only one of these that the model must choose; a grammar mostly forces the others.
+# The characters that get a stand-in token if the vocabulary lacks them. "}" is first so that it gets the unknown token,
+# which is what the model saw in training in place of "}". It is the only one of these that the model must choose
+# itself; a grammar mostly forces the others.
 ASCII = b"}\n\t" + bytes(range(0x20, 0x7F)).replace(b"}", b"")
 NEVER_TEXT = b"\xff"  # llguidance's prefix for a token that no text matches
 
 
 class GrammarTokenizer:
-    """Special tokens are left out, but for two kinds, which are `spelled`: markers, and stand-ins.
+    """A grammar cannot match special tokens, except the markers and stand-ins that `spelled` gives a text to.
 
-    T5 has no token for a brace, a backslash or a newline, so it could never write JSON. While a grammar is on, special
-    tokens that it has no use for stand for the ASCII characters that it lacks.
+    T5 has no token for a brace, a backslash or a newline, so it could never write JSON. Under a grammar, its unused
+    special tokens therefore stand in for the ASCII characters that it lacks.
     """
 
     def __init__(
@@ -36,9 +37,9 @@ class GrammarTokenizer:
         for token_id, raw in self.spelled.items():
             tokens[token_id] = raw
 
-        # llguidance reads these three. Which ids end a reply depends on the request, so it gets an end of its own.
-        # It also needs a token for every byte, to split text that is forced up to the middle of a character. No mask
-        # reaches beyond the vocabulary, so the model never writes one of those that we add.
+        # llguidance reads `tokens`, `eos_token_id` and `bos_token_id`. The real EOS ids depend on the request, so it
+        # gets an extra EOS token instead. It also needs a token for every byte, to tokenize forced text that ends in
+        # the middle of a character. Masks cover only the real vocabulary, so the model never generates an added token.
         lacking = {bytes([byte]) for byte in range(0xFF)}.difference(tokens)
         self.tokens = [*tokens, NEVER_TEXT + b"<end>", *sorted(lacking)]
         self.eos_token_id = vocabulary.size
@@ -49,7 +50,11 @@ class GrammarTokenizer:
         self.compiled = LLTokenizer(TokenizerWrapper(self))
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokenizes text that a grammar forces: as the model saw it in training, if that spells these very bytes."""
+        """Tokenizes text that a grammar forces.
+
+        Uses the model's own tokenizer, to match training, if its tokens give exactly these bytes. Otherwise takes the
+        longest matching token at each position.
+        """
         token_ids = self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False, verbose=False)
         if b"".join(self.tokens[token_id] for token_id in token_ids) == text:
             return token_ids
