@@ -2,7 +2,7 @@ PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
 
-.PHONY: serve install lint test test-slow test-gpu bench bench-peers soak
+.PHONY: serve install lint test test-slow test-compiled test-gpu bench bench-peers soak
 
 serve: .venv/.base
 	RAY_USAGE_STATS_ENABLED=0 $(BIN)/serve run $(CONFIG)
@@ -16,11 +16,15 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(BIN)/pytest -m "not slow and not compiled and not gpu"
 
 # Needs chromium and curl on PATH.
 test-slow: .venv/.slow
 	$(BIN)/pytest -m slow
+
+# Every parity test on the compiled step. test-slow has one for each kind of step.
+test-compiled: .venv/.dev
+	$(BIN)/pytest -m compiled
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu tests/engine/test_on_gpu.py
@@ -29,7 +33,7 @@ test-gpu: .venv/.dev
 bench: bench-peers
 	$(BIN)/python -m benchmarks $(PARTS)
 
-bench-peers: .venv/.bench $(if $(LLAMA_SERVER),,build/llama/llama-server)
+bench-peers: .venv/.bench build/llama/convert_hf_to_gguf.py
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak
@@ -55,5 +59,5 @@ $(BIN)/pip:
 	$(BIN)/pip install -e '.[dev,bench]'
 	touch $@
 
-build/llama/llama-server: | $(BIN)/pip
+build/llama/convert_hf_to_gguf.py: | $(BIN)/pip
 	benchmarks/build_llama.sh

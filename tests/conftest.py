@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -33,3 +34,11 @@ def reference(llama):
     from tests.support.oracle import reference_model
 
     return reference_model("causal", llama)
+
+
+@pytest.fixture(params=["plain", "kernels", pytest.param("compiled", marks=pytest.mark.compiled)])
+def on_path(request):
+    """Opens a worker, as `working` does, on each of the CPU's paths in turn."""
+    from tests.support.paths import worker_on
+
+    return partial(worker_on, request.param)

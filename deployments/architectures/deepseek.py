@@ -1,73 +1,64 @@
-"""DeepSeek V2 and V3: the pool holds each token's latent, about a ninth of the size of its expanded heads."""
+"""DeepSeek V2 and V3: the cache holds each token's latent, about a ninth of the size of its expanded heads."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from deployments.architectures.patching import replaced
-from deployments.engine.attention.reference import Attention, AttentionOptions, Group, attend
+from deployments.engine.architecture import Architecture
+from deployments.engine.attention.backend import AttentionBackend, AttentionOptions
 from deployments.engine.encoder_cache import EncoderCache
-from deployments.engine.runner import Runner
-from deployments.engine.step import Step
+from deployments.engine.layers import HeadwiseLinear
 
 
-class DeepseekRunner(Runner):
-    traceable = False
-    latent = True
+class Deepseek(Architecture):
+    model_types = ("deepseek_v2", "deepseek_v3")
 
-    def __init__(self, model: Any, encodings: EncoderCache) -> None:
-        super().__init__(model, encodings)
-        self._layers = [layer.self_attn for layer in model.model.layers]
-
-    def unpacked_modules(self) -> list[torch.nn.Module]:
-        return [layer.kv_b_proj for layer in self._layers]
-
-    @contextmanager
-    def packed(self, step: Step) -> Iterator[None]:
-        """Left unexpanded, the latent arrives in `attend` as its keys, and the rotary part as its values."""
-        with super().packed(step), replaced(self._layers, "expand_kv", lambda _: lambda *parts: parts):
-            yield
-
-    def attend(
-        self,
-        attention: Attention,
-        module: Any,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        options: dict[str, Any],
-    ) -> torch.Tensor:
-        stored = torch.cat([keys, values], dim=-1)  # [tokens, 1, latent + rotary]
-        groups = attention.store(module.layer_idx, stored, stored[..., :0])
-        results = [queries.new_zeros(0 if groups else len(queries), module.num_heads, module.v_head_dim)]
-        for group in groups:
-            history = group.gather(attention.pool.keys[module.layer_idx])
-            selected = group.select(queries)
-            way = _folded if selected.shape[2] == 1 else _expanded
-            results.append(way(module, selected, history, group, AttentionOptions(options["scaling"])))
-        return torch.cat(results)
+    def __init__(self, model: Any, encoder_cache: EncoderCache) -> None:
+        super().__init__(model, encoder_cache)
+        for block in model.model.layers:
+            block.self_attn = LatentAttention(block.self_attn)
 
 
-def _folded(
-    module: Any, queries: torch.Tensor, history: torch.Tensor, group: Group, scoring: AttentionOptions
-) -> torch.Tensor:
-    """For decoding: moves the expansion from the whole history to the one query and its result."""
-    widths = [module.qk_nope_head_dim, module.v_head_dim]
-    to_keys, to_values = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1)).split(widths, dim=1)
-    plain, rotary = queries.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
-    queries = torch.cat([torch.einsum("chqd,hdl->chql", plain, to_keys), rotary], dim=-1)
-    # The fused kernel needs values as wide as the keys, so the rotary part comes along and is dropped afterwards.
-    latents = attend(queries, history, history, group, scoring)[..., : module.kv_lora_rank]
-    return torch.einsum("thl,hdl->thd", latents, to_values)
+class LatentAttention(torch.nn.Module):
+    """Wraps transformers' layer, which still runs whenever there is no attention back end.
 
+    That layer expands every latent in the history to keys and values. Here the expansion is absorbed instead: the
+    keys' half of it is applied to the queries, and the values' half to the results.
+    """
 
-def _expanded(
-    module: Any, queries: torch.Tensor, history: torch.Tensor, group: Group, scoring: AttentionOptions
-) -> torch.Tensor:
-    """For a prompt, whose many queries repay the expansion."""
-    latents, rotary = history.split([module.kv_lora_rank, module.qk_rope_head_dim], dim=-1)
-    keys, values = type(module).expand_kv(module, latents, rotary)
-    widened = torch.nn.functional.pad(values, (0, max(keys.shape[-1] - values.shape[-1], 0)))
-    return attend(queries, keys, widened, group, scoring)[..., : module.v_head_dim]
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+        expansion = layer.kv_b_proj.weight.unflatten(0, (layer.num_heads, -1))
+        to_keys, to_values = expansion.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
+        self.absorb_keys = HeadwiseLinear(to_keys.transpose(1, 2))
+        self.expand_values = HeadwiseLinear(to_values)
+
+    def forward(self, hidden_states: torch.Tensor, backend: AttentionBackend | None = None, **kwargs: Any) -> Any:
+        layer = self.layer
+        if backend is None:
+            return layer(hidden_states, **kwargs)
+        hidden = hidden_states[0]
+        if layer.q_lora_rank is None:
+            queries = layer.q_proj(hidden)
+        else:
+            queries = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(hidden)))
+        # Only the last features of a query or a latent carry its position.
+        content, rotary = queries.unflatten(1, (layer.num_heads, -1)).tensor_split([layer.qk_nope_head_dim], dim=2)
+        latents, key_rotary = layer.kv_a_proj_with_mqa(hidden)[:, None].tensor_split([layer.kv_lora_rank], dim=2)
+        angles = kwargs["position_embeddings"]
+        queries = torch.cat([self.absorb_keys(content), *self._rotate(rotary, angles)], dim=2)
+        latents = torch.cat([layer.kv_a_layernorm(latents), *self._rotate(key_rotary, angles)], dim=2)
+        options = AttentionOptions(layer.scaling)
+        results = backend.latent_attention(layer.layer_idx, queries, latents, layer.kv_lora_rank, options)
+        return layer.o_proj(self.expand_values(results).flatten(1))[None], None
+
+    def _rotate(self, heads: torch.Tensor, angles: Any) -> list[torch.Tensor]:
+        """The first and the second members of the rotated pairs. Their order does not matter to a dot product."""
+        if isinstance(angles, torch.Tensor):  # V2 gives complex numbers, and V3 a cosine and a sine, each twice over
+            cos, sin = torch.view_as_real(angles)[0, :, None].to(heads.device).unbind(-1)
+        else:
+            cos, sin = (each[0, :, None, : heads.shape[2] // 2] for each in angles)
+        interleaved = getattr(self.layer.config, "rope_interleave", True)
+        first, second = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=2)
+        return [(first * cos - second * sin).to(heads.dtype), (second * cos + first * sin).to(heads.dtype)]

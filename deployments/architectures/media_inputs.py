@@ -2,19 +2,19 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence as Items
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from deployments.engine.sequence import PlacedMedia, Sequence
+from deployments.engine.batch import PlacedMedia
 from deployments.protocol import Media
 from deployments.protocol.errors import InvalidRequest
 
 _TOKEN_TYPES = {"image": 1, "video": 2}
 
 
-def place(config: Any, tokenizer: Any, prompt: list[int], media: Items[Media]) -> list[PlacedMedia]:
+def place(config: Any, tokenizer: Any, prompt: list[int], media: Sequence[Media]) -> list[PlacedMedia]:
     """Each item takes as many of the prompt's placeholder tokens as its replacement holds, in order."""
     placeholders = {getattr(config, name, None) for name in ("image_token_id", "video_token_id")} - {None}
     if not placeholders:  # such a model finds its media by itself, in `generate`
@@ -31,11 +31,11 @@ def place(config: Any, tokenizer: Any, prompt: list[int], media: Items[Media]) -
     return placed
 
 
-def media_inputs(model: Any, sequence: Sequence, pixels: bool = True) -> dict[str, torch.Tensor]:
-    """What the processor would have returned for all the media together."""
+def media_inputs(model: Any, media: list[PlacedMedia], length: int, pixels: bool = True) -> dict[str, torch.Tensor]:
+    """What the processor would have returned for all the media of a prompt of this length."""
     parts: defaultdict[str, list[torch.Tensor]] = defaultdict(list)
-    types = torch.zeros(1, len(sequence.source or sequence.tokens), dtype=torch.long)
-    for placed in sequence.media:
+    types = torch.zeros(1, length, dtype=torch.long)
+    for placed in media:
         types[0, placed.positions] = _TOKEN_TYPES[placed.media.kind]
         for name, array in placed.media.tensors.items():
             if pixels or not name.startswith("pixel_"):

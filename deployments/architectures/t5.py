@@ -2,60 +2,60 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
-from deployments.engine.attention.reference import Attention, AttentionOptions
-from deployments.engine.runner import Runner
-from deployments.engine.sequence import Sequence
+from deployments.engine.architecture import Architecture
+from deployments.engine.attention.backend import AttentionBackend, AttentionOptions
+from deployments.engine.batch import Admission
+from deployments.engine.kv_cache.storage import KVCache
+from deployments.engine.step_inputs import StepInputs
+from deployments.engine.transfer import upload
 
 
-class T5Runner(Runner):
-    def sequence(self, prompt: list[int]) -> Sequence:
-        return Sequence(tokens=[self.model.generation_config.decoder_start_token_id], source=prompt)
+class T5(Architecture):
+    model_types = ("t5", "mt5")
 
-    def prepare(self, sequence: Sequence) -> None:
-        def encode() -> torch.Tensor:
-            return self.model.encoder(input_ids=self.tensor(np.array([sequence.source]))).last_hidden_state[0]
+    def encode(self, admission: Admission, cache: KVCache) -> None:
+        def run_encoder() -> torch.Tensor:
+            return self.model.encoder(input_ids=upload([admission.source], self.device)).last_hidden_state[0]
 
-        encoded = self.encodings.get(tuple(sequence.source), encode)
-        slots = self.tensor(self.pool.slots(sequence.source_pages, np.arange(len(sequence.source))))
+        encoded = self.encoder_cache.get(tuple(admission.source), run_encoder)
+        slot_mapping = upload(cache.slot_mapping(admission.source_pages, len(admission.source)), self.device)
         for block in self.model.decoder.block:
             cross = block.layer[1].EncDecAttention
             layer = block.layer[0].SelfAttention.layer_idx
-            states = encoded.to(self.pool.keys[layer].device)
+            states = encoded.to(cache.keys[layer].device)
             keys, values = (project(states).unflatten(1, (cross.n_heads, -1)) for project in (cross.k, cross.v))
-            self.pool.write(layer, slots, keys, values)
+            cache.write(layer, slot_mapping, keys, values)
 
-    def forward(self, tensors: dict[str, torch.Tensor], **options: Any) -> torch.Tensor:
+    def call_model(self, inputs: StepInputs, **kwargs: Any) -> torch.Tensor:
         # Without an encoder state the layers would skip cross-attention. `attend` never reads this one.
-        placeholder = tensors["tokens"].new_zeros(1, 1, self.config.d_model, dtype=self.dtype)
+        placeholder = inputs.positions.new_zeros(1, 1, self.config.d_model, dtype=self.dtype)
         output = self.model(
-            decoder_input_ids=tensors["tokens"], encoder_outputs=(placeholder,), distance_bias=self._bias(), **options
+            decoder_input_ids=inputs.input_ids, encoder_outputs=(placeholder,), distance_bias=self._bias(), **kwargs
         )
-        return output.logits[0, tensors["logit_rows"].to(output.logits.device)]
+        return output.logits[0, inputs.logit_rows.to(output.logits.device)]
 
     def attend(
         self,
-        attention: Attention,
+        backend: AttentionBackend,
         module: Any,
         queries: torch.Tensor,
         keys: torch.Tensor,
         values: torch.Tensor,
-        options: dict[str, Any],
+        kwargs: dict[str, Any],
     ) -> torch.Tensor:
-        if module.is_causal:
-            return attention.self_attention(
-                module.layer_idx, queries, keys, values, AttentionOptions(1.0, bias=options["distance_bias"])
-            )
-        return attention.cross_attention(module.layer_idx, queries, AttentionOptions(1.0))
+        if not module.is_causal:
+            return backend.cross_attention(module.layer_idx, queries, AttentionOptions(1.0))
+        options = AttentionOptions(1.0, bias=kwargs["distance_bias"])
+        return backend.self_attention(module.layer_idx, queries, keys, values, options)
 
-    def reference(self, sequence: Sequence) -> torch.Tensor:
-        source, tokens = (self.tensor(np.array([ids])) for ids in (sequence.source, sequence.tokens))
-        return self.model(input_ids=source, decoder_input_ids=tokens, use_cache=False).logits[0]
+    def reference_logits(self, tokens: list[int], source: list[int]) -> torch.Tensor:
+        encoder_ids, decoder_ids = (upload([ids], self.device) for ids in (source, tokens))
+        return self.model(input_ids=encoder_ids, decoder_input_ids=decoder_ids, use_cache=False).logits[0]
 
     def _bias(self) -> torch.Tensor:
-        """[heads, distances]. The layers' own bias takes the packed row for one sequence."""
+        """[heads, distances]. The layers' own bias would treat the whole packed row as one sequence."""
         first = self.model.decoder.block[0].layer[0].SelfAttention
         farthest = first.relative_attention_max_distance  # all beyond it share its bucket
         return first.compute_bias(1, farthest + 1, past_seen_tokens=farthest)[0, :, 0].flip(1).contiguous()

@@ -1,1 +1,1 @@
-"""Continuous batching: the scheduler, the pages, attention, the sampler and the loop. No Ray, no FastAPI."""
+"""Token ids in, token ids out: the scheduler, the runner and the sampler. No text, no Ray, no FastAPI."""

@@ -1,4 +1,4 @@
-"""What encoders have produced lately, by content."""
+"""The encoders' latest results, found by the content of their input."""
 
 from collections.abc import Callable, Hashable
 

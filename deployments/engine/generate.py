@@ -1,25 +1,46 @@
-"""The unbatched path: transformers' own `generate`, for other architectures and for beam search."""
+"""The engine that runs transformers' own `generate`: for other architectures, and for beam search."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from deployments.engine.job import Job
-from deployments.engine.sampling.sampler import Sample, sample, score
-from deployments.engine.tasks import pause
+from deployments.engine.failures import NO_TOKEN, public_error
+from deployments.engine.sampling.logprobs import score
+from deployments.engine.sampling.params import Sample, SamplingParams
+from deployments.engine.sampling.sampler import Sampler
+from deployments.engine.sequence import Output, Sequence, SequenceStatus
+from deployments.engine.tasks import Task, pause
+from deployments.protocol import EngineLoad
+from deployments.protocol.errors import GenerationFailed, ModelyardError
 
-_OURS = {"stop", "seed", "ignore_eos", "logit_bias", "frequency_penalty", "presence_penalty", "max_length"}
+# The parameters that `generate` does not know, or that reach it under another name.
+_NOT_PASSED = {"stop", "seed", "ignore_eos", "logit_bias", "frequency_penalty", "presence_penalty", "max_length"}
 
 
-class Generation:
-    """`media_inputs` gives the model's arguments for a job's images and videos."""
+class GenerateEngine:
+    """Runs one call of `generate` at a time, because it keeps some of its state on the model. A step is one token.
 
-    def __init__(self, model: Any, media_inputs: Callable[[Job], dict[str, torch.Tensor]]) -> None:
+    `media_inputs` gives the model's arguments for a sequence's images and videos.
+    """
+
+    def __init__(
+        self, model: Any, media_inputs: Callable[[Sequence], dict[str, torch.Tensor]], vocab_size: int, step_tokens: int
+    ) -> None:
         self._model = model
         self._media_inputs = media_inputs
-        # The checkpoint's settings are already in each job's parameters; left here, they would apply twice.
+        self._vocab_size = vocab_size
+        self._step_tokens = step_tokens
+        self._sampler = Sampler(1, vocab_size, model.device)
+        self._waiting: list[list[Sequence]] = []  # for each call: one sequence, or all choices of one beam search
+        self._running: list[Sequence] = []
+        self._task: Task | None = None
+        self._last_group: object = None
+        self._outputs: list[Output] = []
+        # The checkpoint's settings are already in each sequence's parameters; left here, they would apply twice.
         stated = model.generation_config
         model.generation_config = GenerationConfig(
             bos_token_id=stated.bos_token_id,
@@ -27,81 +48,136 @@ class Generation:
             pad_token_id=stated.pad_token_id or 0,
         )
 
-    def run(self, jobs: list[Job]) -> None:
-        """One job, or all the choices of one beam search."""
-        job = jobs[0]
-        inputs = self._inputs(job)
-        if job.scoring:
-            logits = self._model(**inputs, use_cache=False).logits[0]
-            for each in jobs:
-                each.score_prompt(logits, 0)
-        if not job.sampler.decoding.max_new_tokens:
-            for each in jobs:
-                each.advance(None)
-        elif job.sampler.decoding.beams > 1:
-            self._search(jobs, inputs)
-        else:
-            self._follow(job, inputs)
+    def add(self, sequences: list[Sequence]) -> None:
+        self._waiting += [sequences] if sequences[0].params.num_beams > 1 else [[each] for each in sequences]
 
-    def _inputs(self, job: Job) -> dict[str, torch.Tensor]:
-        tokens = torch.tensor([job.source or job.tokens])
+    def abort(self, ids: Collection[int]) -> None:
+        for call in (self._running, *self._waiting):
+            for sequence in call:
+                if sequence.id in ids:
+                    sequence.status = SequenceStatus.FINISHED
+        self._waiting = [call for call in self._waiting if _unfinished(call)]
+        if self._task is not None and not _unfinished(self._running):
+            self._task.cancel()
+            self._task, self._running = None, []
+
+    def step(self) -> list[Output]:
+        if self._task is None:
+            if not self._waiting:
+                return []
+            # A request with several choices lets another request go between them.
+            self._running = min(self._waiting, key=lambda call: call[0].group == self._last_group)
+            self._waiting.remove(self._running)
+            self._last_group = self._running[0].group
+            self._task = Task(partial(self._run, self._running))
+        try:
+            self._task.advance(self._step_tokens)
+        except Exception as error:
+            self._fail(public_error(error))
+        if self._task.dead:
+            self._fail(GenerationFailed("`generate` returned before the sequence had ended"))
+            self._task, self._running = None, []
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def load(self) -> EngineLoad:
+        return EngineLoad(waiting=sum(map(len, self._waiting)), running=len(self._running))
+
+    def _fail(self, error: ModelyardError) -> None:
+        self._outputs += [sequence.fail(error) for sequence in _unfinished(self._running)]
+
+    def _run(self, sequences: list[Sequence]) -> None:
+        first = sequences[0]
+        for sequence in _unfinished(sequences):
+            sequence.status = SequenceStatus.RUNNING
+        inputs = self._inputs(first)
+        if first.is_scoring:
+            logits = self._model(**inputs, use_cache=False).logits[0, :-1]
+            scores = score(logits, first.tokens[1:], first.params.logprobs or 0)
+            for sequence in sequences:
+                sequence.prompt_scores = scores
+        if not first.params.max_new_tokens:
+            self._outputs += [sequence.extend(()) for sequence in _unfinished(sequences)]
+        elif first.params.num_beams > 1:
+            self._beam_search(sequences, inputs)
+        else:
+            self._decode(first, inputs)
+
+    def _inputs(self, sequence: Sequence) -> dict[str, torch.Tensor]:
+        tokens = torch.tensor([sequence.source or sequence.tokens])
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        if job.source:
-            inputs["decoder_input_ids"] = torch.tensor([job.tokens])
-        inputs |= self._media_inputs(job) if job.media else {}
+        if sequence.source:
+            inputs["decoder_input_ids"] = torch.tensor([sequence.tokens])
+        inputs |= self._media_inputs(sequence) if sequence.media else {}
         device, dtype = self._model.device, self._model.dtype
         return {name: each.to(device, dtype if each.is_floating_point() else None) for name, each in inputs.items()}
 
-    def _follow(self, job: Job, inputs: dict[str, torch.Tensor]) -> None:
-        """Our sampler chooses and `generate` follows, so every parameter means the same on both paths."""
+    def _decode(self, sequence: Sequence, inputs: dict[str, torch.Tensor]) -> None:
+        """Our sampler chooses and `generate` is made to agree, so every parameter means the same in both engines."""
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            job.advance(sample(logits, [job.sampler])[0])
-            pause()
+            [sample] = self._sampler.sample(logits, [0], [sequence.num_generated], [sequence.restriction])
+            if sample is None:
+                raise GenerationFailed(NO_TOKEN)
+            self._outputs.append(sequence.extend([sample]))
+            if sequence.status is not SequenceStatus.FINISHED:
+                pause()
             forced = torch.full_like(logits, -torch.inf)
-            forced[0, job.tokens[-1]] = 0
+            forced[0, sample.token] = 0
             return forced
 
+        def is_finished(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            return torch.full((1,), sequence.status is SequenceStatus.FINISHED, device=tokens.device)
+
+        self._sampler.admit(replace(sequence.admission(page_size=1), slot=0))
+        remaining = sequence.params.max_new_tokens - sequence.num_generated
         self._model.generate(
-            **inputs,
-            max_new_tokens=job.sampler.decoding.max_new_tokens - job.generated,
-            logits_processor=[choose],
-            stopping_criteria=[lambda tokens, *_, **__: torch.full((1,), job.ended, device=tokens.device)],
+            **inputs, max_new_tokens=remaining, logits_processor=[choose], stopping_criteria=[is_finished]
         )
 
-    def _search(self, jobs: list[Job], inputs: dict[str, torch.Tensor]) -> None:
+    def _beam_search(self, sequences: list[Sequence], inputs: dict[str, torch.Tensor]) -> None:
         """The best beams are known only at the end, so their tokens are all reported then."""
-        decoding, start = jobs[0].sampler.decoding, len(jobs[0].tokens)
-        settings = {"top_k": 0} | decoding.parameters.model_dump(mode="json", exclude_none=True, exclude=_OURS)
-        if not decoding.sampled:
-            for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
-                settings.pop(name, None)
-        settings |= {
-            "do_sample": decoding.sampled,
-            "max_new_tokens": decoding.max_new_tokens,
-            "eos_token_id": sorted(decoding.eos_ids) or None,
-            "sequence_bias": [[[token], bias] for token, bias in (decoding.parameters.logit_bias or {}).items()]
-            or None,
-            "bad_words_ids": decoding.bad_words or None,
-            "num_return_sequences": len(jobs),
-            "output_logits": decoding.logprobs is not None,
-        }
+        params, start = sequences[0].params, len(sequences[0].tokens)
 
         def drop_padding(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             pause()
-            scores[:, decoding.vocab_size :] = -torch.inf
+            scores[:, self._vocab_size :] = -torch.inf
             return scores
 
-        torch.manual_seed(jobs[0].sampler.seed)  # nothing else in the engine draws from the global generator
+        torch.manual_seed(params.seed)  # nothing else in the engine draws from the global generator
         found = self._model.generate(
-            **inputs, **settings, logits_processor=[drop_padding], return_dict_in_generate=True
+            **inputs,
+            **_beam_arguments(params),
+            num_return_sequences=len(sequences),
+            logits_processor=[drop_padding],
+            return_dict_in_generate=True,
         )
-        for index, job in enumerate(jobs):
-            for offset, token in enumerate(found.sequences[index, start:].tolist()):
-                if job.ended:
-                    break
-                if decoding.logprobs is None:
-                    job.advance(Sample(token))
-                else:
-                    logits = found.logits[offset][found.beam_indices[index, offset]]
-                    job.advance(score(logits[None], [token], decoding.logprobs)[0])
+
+        def sample(beam: int, offset: int, token: int) -> Sample:
+            if params.logprobs is None:
+                return Sample(token)
+            return score(found.logits[offset][found.beam_indices[beam, offset]][None], [token], params.logprobs)[0]
+
+        for beam, sequence in enumerate(sequences):
+            if sequence.status is not SequenceStatus.FINISHED:
+                tokens = enumerate(found.sequences[beam, start:].tolist())
+                self._outputs.append(sequence.extend(sample(beam, *each) for each in tokens))
+
+
+def _beam_arguments(params: SamplingParams) -> dict[str, Any]:
+    arguments = {"top_k": 0} | params.stated.model_dump(mode="json", exclude_none=True, exclude=_NOT_PASSED)
+    if not params.sampled:
+        for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"):
+            arguments.pop(name, None)
+    return arguments | {
+        "do_sample": params.sampled,
+        "max_new_tokens": params.max_new_tokens,
+        "eos_token_id": sorted(params.eos_ids) or None,
+        "sequence_bias": [[[token], bias] for token, bias in (params.stated.logit_bias or {}).items()] or None,
+        "bad_words_ids": params.bad_words or None,
+        "output_logits": params.logprobs is not None,
+    }
+
+
+def _unfinished(sequences: list[Sequence]) -> list[Sequence]:
+    return [sequence for sequence in sequences if sequence.status is not SequenceStatus.FINISHED]

@@ -1,169 +1,130 @@
-"""Runs a transformers model on packed steps. As it stands it serves Llama and its kin; families extend it."""
+"""Computes batches. It owns all state on the device, by slot, and knows of sequences only what a batch tells it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from itertools import accumulate
 
-import numpy as np
 import torch
-from transformers import AttentionInterface, PreTrainedConfig
 
-from deployments.engine.attention.reference import Attention, AttentionOptions, Group
-from deployments.engine.encoder_cache import EncoderCache
-from deployments.engine.kv_cache.storage import KVCache, KVSpec
-from deployments.engine.sequence import Chunk, Sequence
-from deployments.engine.step import Step, pack
-
-_IMPLEMENTATION = "modelyard"
-
-
-class Unbatchable(Exception):
-    """The model cannot run on packed steps, for the reason given."""
-
-
-def _packed_attention(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attention_mask: Any, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """What the model's layers call. [1, heads, tokens, width] in; [1, tokens, heads, width] out."""
-    if "attend" not in options or attention_mask is not None:
-        raise Unbatchable("its layers build their own mask, or do not pass arguments on to the attention")
-    queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return options["attend"](module, queries, keys, values, options)[None], None
+from deployments.engine.architecture import Architecture
+from deployments.engine.attention.reference import ReferenceAttention
+from deployments.engine.batch import Admission, Batch, BatchResult, Chunk
+from deployments.engine.executor import EagerExecutor, Executor
+from deployments.engine.failures import NO_TOKEN, public_error
+from deployments.engine.kv_cache.storage import CacheSpec, KVCache
+from deployments.engine.sampling.logprobs import score
+from deployments.engine.sampling.sampler import Sampler
+from deployments.engine.step_inputs import InputBuilder, StepInputs
+from deployments.engine.tasks import Task
+from deployments.engine.transfer import upload
+from deployments.protocol.errors import GenerationFailed, ModelyardError
 
 
-AttentionInterface.register(_IMPLEMENTATION, _packed_attention)
+class ModelRunner:
+    def __init__(
+        self,
+        architecture: Architecture,
+        spec: CacheSpec,
+        cache: KVCache,
+        *,
+        num_slots: int,
+        max_pages: int,
+        vocab_size: int,
+        step_tokens: int,
+    ) -> None:
+        """`max_pages` is that of one sequence. In each step the encoders may do the work of `step_tokens` tokens."""
+        self.architecture = architecture
+        self.spec = spec
+        self.cache = cache
+        self.executor: Executor = EagerExecutor(architecture, cache, ReferenceAttention)
+        self.sampler = Sampler(num_slots, vocab_size, architecture.device)
+        self._step_tokens = step_tokens
+        self._inputs = InputBuilder(num_slots, max_pages, cache.page_size, architecture.device)
+        self._admissions: dict[int, Admission] = {}
+        self._encoders: dict[int, Task] = {}  # those that have paused part of the way through
 
+    def execute(self, batch: Batch) -> BatchResult:
+        """Raises only if the device is beyond use. After a `step_error`, only recurrent state may have changed."""
+        for slot in batch.released:
+            self.release(slot)
+        errors = {}
+        for admission in batch.admitted:
+            try:
+                self.admit(admission)
+            except Exception as error:
+                errors[admission.slot] = self._explain(error)
+        result = BatchResult(errors=errors)
+        self._encode([slot for slot in batch.encoding if slot not in errors], result)
+        if chunks := [chunk for chunk in batch.chunks if chunk.slot not in errors]:
+            try:
+                logits = self.forward(chunks, self.executor)
+                self._sample(chunks, logits, result)
+            except Exception as error:
+                return BatchResult(result.encoded, errors=errors, step_error=self._explain(error))
+        return result
 
-class Runner:
-    stateful = False  # has recurrent layers, whose state follows each sequence
-    traceable = True  # `forward` depends on the step's tensors alone, so it can be compiled or captured
-    latent = False  # the pool holds something other than keys and values, which only plain attention can read
+    def admit(self, admission: Admission) -> None:
+        self._admissions[admission.slot] = admission
+        self._inputs.admit(admission)
+        self.cache.copy_state(admission.snapshot, admission.slot)
+        self.sampler.admit(admission)
 
-    pool: KVCache
+    def release(self, slot: int) -> None:
+        if slot in self._encoders:  # its pages may already be another sequence's, so it must not go on to write
+            self._encoders.pop(slot).cancel()
+        self._admissions.pop(slot, None)
+        self.architecture.release(slot)
 
-    def __init__(self, model: Any, encodings: EncoderCache) -> None:
-        self.model = model
-        self.encodings = encodings
-        self.config = model.config.get_text_config(decoder=True)
-        self.device: torch.device = model.get_input_embeddings().weight.device
-        self.dtype: torch.dtype = model.dtype
-        # Tuning replaces these two.
-        self.attention: type[Attention] = Attention
-        self.execute: Callable[[Step], torch.Tensor] = self.eager
-        configs = (getattr(module, "config", None) for module in model.modules())
-        self._configs = list({id(each): each for each in configs if isinstance(each, PreTrainedConfig)}.values())
+    def inputs(self, chunks: list[Chunk]) -> StepInputs:
+        return self.architecture.complete_inputs(self._inputs.build(chunks), chunks)
 
-    def run(self, chunks: list[Chunk]) -> torch.Tensor:
-        """[the chunks' logit rows, vocabulary]. After a failure, the same chunks can be run again."""
-        step = self.step(chunks)
-        logits = self.execute(step).to(self.device)
-        for chunk, state in zip(chunks, step.states, strict=False):
-            chunk.sequence.state = state
+    def forward(self, chunks: list[Chunk], executor: Executor) -> torch.Tensor:
+        """[the chunks' `num_logits` together, vocabulary]"""
+        logits = executor(self.inputs(chunks)).to(self.architecture.device)
+        for chunk in chunks:
+            if chunk.snapshot is not None:
+                self.cache.copy_state(chunk.slot, chunk.snapshot)
         return logits
 
-    def step(self, chunks: list[Chunk]) -> Step:
-        return Step({name: self.tensor(array) for name, array in pack(chunks).items()}, chunks)
+    def _encode(self, slots: list[int], result: BatchResult) -> None:
+        budget = float(self._step_tokens)
+        for slot in slots:
+            if slot not in self._encoders:
+                self._encoders[slot] = Task(partial(self.architecture.encode, self._admissions[slot], self.cache))
+            try:
+                budget = self._encoders[slot].advance(budget)
+                if not self._encoders[slot].dead:
+                    return
+                result.encoded.append(slot)
+            except Exception as error:
+                result.errors[slot] = self._explain(error)
+            del self._encoders[slot]
 
-    def tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
-
-    def eager(self, step: Step) -> torch.Tensor:
-        return self.run_model(step, self.attention(self.pool, step))
-
-    def run_model(self, step: Step, attention: Attention) -> torch.Tensor:
-        with self.packed(step):
-            return self.forward(step.tensors, use_cache=False, attend=partial(self.attend, attention))
-
-    def profile_kv_specs(self, sequence: Sequence) -> dict[int, KVSpec]:
-        """Runs one token with no pool, to see what each layer stores, and where."""
-        step = self.step([Chunk(sequence, 0, 1)])
-        profile_kv_specs = _KVSpecProbe(KVCache({}, {}), step)
-        self.run_model(step, profile_kv_specs)
-        if not profile_kv_specs.shapes:
-            raise Unbatchable("it does not use transformers' attention interface")
-        return profile_kv_specs.shapes
-
-    # What follows is for a family to override.
-
-    def sequence(self, prompt: list[int]) -> Sequence:
-        return Sequence(tokens=prompt)
-
-    def prepare(self, sequence: Sequence) -> None:
-        """Runs the encoders of a sequence that has a source or media, once it has its pages."""
-
-    def unpacked_modules(self) -> list[torch.nn.Module]:
-        """Linear layers whose weights `attend` reads directly, so that tuning leaves them alone."""
-        return []
-
-    @contextmanager
-    def packed(self, step: Step) -> Iterator[None]:
-        """Between steps the model is as transformers made it, so encoders and `generate` run on it too."""
-        before = [config._attn_implementation_internal for config in self._configs]
-        for config in self._configs:
-            config._attn_implementation_internal = _IMPLEMENTATION
-        try:
-            yield
-        finally:
-            for config, implementation in zip(self._configs, before, strict=True):
-                config._attn_implementation_internal = implementation
-
-    def forward(self, tensors: dict[str, torch.Tensor], **options: Any) -> torch.Tensor:
-        inputs = (
-            {"inputs_embeds": tensors["embeddings"]} if "embeddings" in tensors else {"input_ids": tensors["tokens"]}
+    def _sample(self, chunks: list[Chunk], logits: torch.Tensor, result: BatchResult) -> None:
+        sampling, rows = [], []
+        for chunk, end in zip(chunks, accumulate(chunk.num_logits for chunk in chunks), strict=True):
+            if chunk.targets is not None:
+                own = logits[end - chunk.num_logits :][: len(chunk.targets)]
+                alternatives = self._admissions[chunk.slot].params.logprobs or 0
+                result.prompt_scores[chunk.slot] = score(own, chunk.targets, alternatives)
+            if chunk.samples:
+                sampling.append(chunk)
+                rows.append(end - 1)
+        if not sampling:
+            return
+        samples = self.sampler.sample(
+            logits if len(rows) == len(logits) else logits[upload(rows, logits.device)],
+            [chunk.slot for chunk in sampling],
+            [chunk.stop - self._admissions[chunk.slot].prompt_length for chunk in sampling],
+            [chunk.restriction for chunk in sampling],
         )
-        output = self.model(
-            **inputs, position_ids=tensors["positions"], logits_to_keep=tensors["logit_rows"], **options
-        )
-        return output.logits[0]
+        for chunk, sample in zip(sampling, samples, strict=True):
+            if sample is None:
+                result.errors[chunk.slot] = GenerationFailed(NO_TOKEN)
+            else:
+                result.samples[chunk.slot] = [sample]
 
-    def attend(
-        self,
-        attention: Attention,
-        module: Any,
-        queries: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        options: dict[str, Any],
-    ) -> torch.Tensor:
-        scoring = AttentionOptions(
-            scale=options.get("scaling") or queries.shape[-1] ** -0.5,
-            window=self._window(module.layer_idx, options),
-            softcap=options.get("softcap"),
-            sinks=options.get("s_aux"),
-        )
-        return attention.self_attention(module.layer_idx, queries, keys, values, scoring)
-
-    def reference(self, sequence: Sequence) -> torch.Tensor:
-        """Every token's logits from transformers' own forward pass."""
-        return self.model(input_ids=self.tensor(np.array([sequence.tokens])), use_cache=False).logits[0]
-
-    def _window(self, layer: int, options: dict[str, Any]) -> int | None:
-        """Some models state a window only in the mask, which is not built for a packed row."""
-        window = getattr(self.config, "sliding_window", None) or None
-        if layer_types := getattr(self.config, "layer_types", None):
-            return options.get("sliding_window") or window if layer_types[layer] == "sliding_attention" else None
-        if window and "sliding_window" not in options:
-            raise Unbatchable("its configuration has a sliding window that its layers do not state")
-        return options.get("sliding_window")
-
-
-class _KVSpecProbe(Attention):
-    def __init__(self, pool: KVCache, step: Step) -> None:
-        super().__init__(pool, step)
-        self.shapes: dict[int, KVSpec] = {}
-
-    def self_attention(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
-    ) -> torch.Tensor:
-        self.store(layer, keys, values)
-        return queries.new_zeros(*queries.shape[:2], values.shape[2])
-
-    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> list[Group]:
-        if layer in self.shapes:
-            raise Unbatchable("it attends more than once in a layer")
-        self.shapes[layer] = KVSpec(keys.shape[1], keys.shape[2], values.shape[2], values.dtype, keys.device)
-        return []
-
-    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
-        return torch.zeros_like(queries)
+    def _explain(self, error: Exception) -> ModelyardError:
+        # Some CUDA errors spoil the whole process. This then raises, which ends the engine, and Serve replaces it.
+        if self.architecture.device.type == "cuda":
+            torch.cuda.synchronize(self.architecture.device)
+        return public_error(error)

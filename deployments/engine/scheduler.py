@@ -1,99 +1,213 @@
-"""Decides which tokens each step computes."""
+"""Decides which sequences hold a slot, and which of their tokens each step computes."""
 
-from collections import deque
+from bisect import insort
+from collections import Counter
+from collections.abc import Collection
 
+from deployments.engine.batch import Batch, BatchResult, Chunk
 from deployments.engine.kv_cache.allocator import PageAllocator
 from deployments.engine.kv_cache.prefix_cache import PrefixCache
-from deployments.engine.sequence import Chunk, Sequence
+from deployments.engine.sequence import Output, Sequence, SequenceStatus
 
 # A scored token needs a whole row of logits, so a step takes few of them whatever its budget.
 _SCORED_TOKENS = 256
 
 
 class Scheduler:
-    """First come, first served. When the pages run out, the youngest sequence gives up its own and waits again.
+    """Requests share the slots and the pages equally; among equals, the first to come is the first served.
 
-    A sequence must fit in the pool alone; then the oldest always advances, and so every sequence ends.
+    A preempted sequence gives up its slot and pages, and is computed again later. A sequence must fit in the cache
+    alone, and the one that has run longest is never preempted, so every sequence ends.
     """
 
-    def __init__(self, pages: PageAllocator, *, max_batch: int, step_tokens: int, snapshots: int | None = None) -> None:
+    def __init__(
+        self,
+        pages: PageAllocator,
+        slots: range,
+        *,
+        step_tokens: int,
+        snapshot_slots: range | None = None,
+        max_length: int | None = None,
+    ) -> None:
+        """`snapshot_slots` is for a model with recurrent layers."""
         self.pages = pages
-        self.max_batch = max_batch
         self.step_tokens = step_tokens
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self._prefixes = PrefixCache(pages, snapshots)
+        self.waiting: list[Sequence] = []  # in order of arrival
+        self.running: dict[int, Sequence] = {}  # by slot, in order of admission
+        self._max_length = max_length
+        self._outgrown: list[Sequence] = []
+        self._recurrent = snapshot_slots is not None
+        self._prefixes = PrefixCache(pages, snapshot_slots)
+        self._free_slots = list(reversed(slots))
+        self._released: list[int] = []  # slots that the runner has yet to be told of
+        self._last_finished: object = None  # a group
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=lambda each: each.id)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
+    def abort(self, ids: Collection[int]) -> None:
+        self.waiting = [sequence for sequence in self.waiting if sequence.id not in ids]
+        for sequence in [each for each in self.running.values() if each.id in ids]:
+            sequence.status = SequenceStatus.FINISHED
             self._release(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
 
-    def admit(self) -> None:
-        """Finds pages for the tokens that running sequences have gained, and then for sequences that wait."""
+    def take_outgrown(self) -> list[Sequence]:
+        """The unfinished sequences that have left the scheduler because they passed `max_length`."""
+        outgrown, self._outgrown = self._outgrown, []
+        return outgrown
+
+    def schedule(self) -> Batch:
         self._grow()
-        self._start_waiting()
+        admitted = [each.admission(self.pages.size) for each in self._admit()]
+        released, self._released = self._released, []
+        encoding = [slot for slot, each in self.running.items() if each.status is SequenceStatus.ENCODING]
+        return Batch(released, admitted, encoding, [self._chunk(*each) for each in self._share_tokens()])
 
-    def schedule(self) -> list[Chunk]:
-        """One token of every decoding sequence, then up to `step_tokens` of prompts."""
-        ready = [sequence for sequence in self.running if sequence.prepared]
-        chunks = [Chunk(each, each.computed, each.computed + 1) for each in ready if _pending(each) == 1]
-        budget, scored = self.step_tokens, _SCORED_TOKENS
-        for sequence in ready:
-            allowed = min(budget, scored) if sequence.scoring else budget
-            if _pending(sequence) > 1 and allowed:
-                start = sequence.computed
-                points = [point for point in sequence.snapshot_points if point > start]
-                chunks.append(Chunk(sequence, start, min(len(sequence.tokens), start + allowed, *points)))
-                budget -= chunks[-1].size
-                scored -= chunks[-1].size if sequence.scoring else 0
-        return chunks
-
-    def complete(self, chunk: Chunk) -> None:
-        chunk.sequence.computed = chunk.stop
-        self._prefixes.record(chunk.sequence, chunk.start)
+    def update(self, batch: Batch, result: BatchResult) -> list[Output]:
+        for slot in result.encoded:
+            self.running[slot].status = SequenceStatus.RUNNING
+        errors = dict(result.errors)
+        chunks = [chunk for chunk in batch.chunks if chunk.slot not in errors]
+        outputs = []
+        if result.step_error and len(chunks) == 1:
+            errors[chunks[0].slot] = result.step_error
+        elif result.step_error:
+            self._isolate(chunks)
+        else:
+            outputs = [output for chunk in chunks if (output := self._complete(chunk, result))]
+        self._prefixes.drop_unwritten_snapshots()
+        outputs += [self.running[slot].fail(error) for slot, error in errors.items()]
+        self._retire()
+        return outputs
 
     def _grow(self) -> None:
-        for sequence in list(self.running):
-            while sequence.pages and len(sequence.pages) * self.pages.size < len(sequence.tokens):
+        """Finds pages for the tokens that running sequences have gained."""
+        for sequence in list(self.running.values()):
+            while sequence.pages and len(sequence.pages) < self.pages.needed(len(sequence.tokens)):
                 if self.pages.available:
                     sequence.pages += self.pages.allocate(1)
                 else:
-                    youngest = self.running[-1]
-                    self._release(youngest)
-                    self.waiting.appendleft(youngest)
+                    self._preempt(self._victim(self._slots_held()))
 
-    def _start_waiting(self) -> None:
-        for sequence in list(self.waiting) if len(self.running) < self.max_batch else ():
+    def _admit(self) -> list[Sequence]:
+        admitted: list[Sequence] = []
+        deferred: set[Sequence] = set()
+        while len(deferred) < len(self.waiting):
+            held = self._slots_held()
+            most = max(held.values(), default=0)
+            if not self._free_slots and most < 2:
+                break
+            # A request that has just had its turn lets another go first, which matters when there is a single slot.
+            sequence = min(
+                (each for each in self.waiting if each not in deferred),
+                key=lambda each: (held[each.group], each.group == self._last_finished),
+            )
             found = self._prefixes.find(sequence)
-            if self._prefixes.is_coming(sequence, len(found), self.running):
-                continue
-            own = self.pages.needed(len(sequence.tokens)) - len(found)
-            source = self.pages.needed(len(sequence.source))
-            revived = sum(page not in self.pages.holders for page in found)
-            # A spare page for each running sequence keeps the newcomer from being thrown out again at once.
-            if own + source + revived + len(self.running) > self.pages.available:
-                return
-            self._prefixes.resume(sequence, found)
-            sequence.pages += self.pages.allocate(own)
-            sequence.source_pages = self.pages.allocate(source)
-            sequence.prepared = not (sequence.source or sequence.media)
-            self.waiting.remove(sequence)
-            self.running.append(sequence)
-            if len(self.running) == self.max_batch:
-                return
+            if self._prefixes.is_coming(sequence, len(found), self.running.values()):
+                deferred.add(sequence)
+            elif self._has_room(sequence, found):
+                self._start(sequence, found)
+                admitted.append(sequence)
+            elif most >= held[sequence.group] + 2:
+                deferred.add(victim := self._victim(held))
+                self._preempt(victim)
+            else:
+                break
+        return [each for each in admitted if each.status is not SequenceStatus.WAITING]  # or it was preempted again
+
+    def _has_room(self, sequence: Sequence, found: list[int]) -> bool:
+        new = self.pages.needed(len(sequence.tokens)) - len(found) + self.pages.needed(len(sequence.source))
+        revived = sum(page not in self.pages.holders for page in found)
+        # A spare page for each running sequence keeps the newcomer from being preempted again at once.
+        return bool(self._free_slots) and new + revived + len(self.running) <= self.pages.available
+
+    def _start(self, sequence: Sequence, found: list[int]) -> None:
+        self.waiting.remove(sequence)
+        self._prefixes.resume(sequence, found)
+        sequence.pages += self.pages.allocate(self.pages.needed(len(sequence.tokens)) - len(found))
+        sequence.source_pages = self.pages.allocate(self.pages.needed(len(sequence.source)))
+        sequence.status = SequenceStatus.ENCODING if sequence.source or sequence.media else SequenceStatus.RUNNING
+        sequence.slot = self._free_slots.pop()
+        self.running[sequence.slot] = sequence
+
+    def _share_tokens(self) -> list[tuple[Sequence, int]]:
+        """How many tokens each sequence computes: one if it decodes, and `step_tokens` among those in prefill."""
+        ready = [each for each in self.running.values() if each.status is SequenceStatus.RUNNING]
+        ready = [each for each in ready if each.num_computed < each.isolated_until][:1] or ready
+        shares = [(each, 1) for each in ready if each.num_pending == 1]
+        prefilling = [each for each in ready if each.num_pending > 1]
+        if not prefilling:
+            return shares
+        # Short prompts go first, so that a long one does not hold them up. The oldest is sure of half the budget.
+        oldest, *others = prefilling
+        reserved = min(oldest.num_pending, -(-self.step_tokens // 2))
+        budget, scored = self.step_tokens, _SCORED_TOKENS
+        for sequence in [*sorted(others, key=lambda each: each.num_pending), oldest]:
+            limits = [sequence.num_pending, budget if sequence is oldest else budget - reserved]
+            limits += [point - sequence.num_computed for point in sequence.snapshot_points]
+            if sequence.is_scoring:
+                limits.append(scored if sequence is oldest else max(scored - _SCORED_TOKENS // 2, 0))
+            if size := min(limits):
+                shares.append((sequence, size))
+                budget -= size
+                scored -= size if sequence.is_scoring else 0
+        return shares
+
+    def _chunk(self, sequence: Sequence, size: int) -> Chunk:
+        start, stop = sequence.num_computed, sequence.num_computed + size
+        samples = stop == len(sequence.tokens) and sequence.params.max_new_tokens > 0
+        return Chunk(
+            sequence.slot,
+            start,
+            sequence.tokens[start:stop],
+            sequence.pages[self.pages.needed(start) : self.pages.needed(stop)],
+            samples,
+            sequence.restriction if samples else None,
+            sequence.tokens[start + 1 : stop + 1] if sequence.is_scoring else None,
+            self._prefixes.reserve_snapshot(sequence, stop),
+        )
+
+    def _complete(self, chunk: Chunk, result: BatchResult) -> Output | None:
+        sequence = self.running[chunk.slot]
+        sequence.num_computed = chunk.stop
+        self._prefixes.publish(sequence, chunk)
+        if chunk.targets is not None:
+            sequence.prompt_scores[chunk.start :] = result.prompt_scores[chunk.slot]
+        return None if sequence.num_pending else sequence.extend(result.samples.get(chunk.slot, ()))
+
+    def _isolate(self, chunks: list[Chunk]) -> None:
+        """Has each chunk of a failed step computed again on its own, so that only the one at fault fails."""
+        for chunk in chunks:
+            sequence = self.running[chunk.slot]
+            sequence.isolated_until = chunk.stop
+            if self._recurrent:  # the step may have advanced the state of some layers and not of others
+                self._preempt(sequence)
+
+    def _retire(self) -> None:
+        for sequence in list(self.running.values()):
+            if sequence.status is SequenceStatus.FINISHED:
+                self._last_finished = sequence.group
+                self._release(sequence)
+            elif self._max_length and len(sequence.tokens) > self._max_length:
+                sequence.status = SequenceStatus.WAITING
+                self._outgrown.append(sequence)
+                self._release(sequence)
+
+    def _slots_held(self) -> Counter[object]:
+        return Counter(sequence.group for sequence in self.running.values())
+
+    def _victim(self, held: Counter[object]) -> Sequence:
+        """The latest to be admitted, of the requests that hold the most slots."""
+        return max(reversed(self.running.values()), key=lambda sequence: held[sequence.group])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.status = SequenceStatus.WAITING
+        self._release(sequence)
+        self.add(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        del self.running[sequence.slot]
+        self._free_slots.append(sequence.slot)
+        self._released.append(sequence.slot)
         self.pages.release(sequence.source_pages + sequence.pages)
-        sequence.pages, sequence.source_pages = [], []
-        sequence.computed, sequence.prepared = 0, False
-        sequence.preparation = sequence.state = None
-
-
-def _pending(sequence: Sequence) -> int:
-    return len(sequence.tokens) - sequence.computed
+        sequence.slot, sequence.num_computed, sequence.pages, sequence.source_pages = -1, 0, [], []

@@ -1,14 +1,25 @@
-"""A short rehearsal that proves a way of running steps right before any request depends on it."""
+"""A few packed steps on made-up tokens, which prove an executor right before any request depends on it."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
-from deployments.engine.runner import Runner
-from deployments.engine.sequence import Chunk, Sequence
+from deployments.engine.architecture import Architecture
+from deployments.engine.attention.probe import SpecProbe
+from deployments.engine.batch import Admission, Chunk
+from deployments.engine.executor import Executor
+from deployments.engine.failures import Unbatchable
+from deployments.engine.kv_cache.storage import CacheSpec
+from deployments.engine.runner import ModelRunner
+from deployments.engine.sampling.params import SamplingParams
+from deployments.engine.step_inputs import InputBuilder, StepInputs
 
-_LENGTH = 20
-# Each step's chunks as (sequence, start, stop): a prompt in parts, a late arrival, shared decoding, decoding alone.
+# The first slots and pages belong to the check, so that it can run while requests hold the others.
+RESERVED_SLOTS = 2
+LENGTH = 20
+# Each step's chunks as (slot, start, stop): a prompt in parts, a late arrival, shared decoding, decoding alone.
 _STEPS = (
     [(0, 0, 9)],
     [(0, 9, 17), (1, 0, 6)],
@@ -19,41 +30,45 @@ _STEPS = (
 
 
 def reserved_pages(page_size: int) -> int:
-    """The pool's first pages belong to the rehearsal, so it can run while requests hold the others."""
-    return 4 * -(-_LENGTH // page_size)
+    return 2 * RESERVED_SLOTS * -(-LENGTH // page_size)  # for each slot, its sequence and its source
 
 
-def sample_sequences(runner: Runner, page_size: int) -> list[Sequence]:
-    """Two sequences on the reserved pages."""
-    rng, share = random.Random(0), reserved_pages(page_size) // 4
-    # Low ids are ordinary text in most vocabularies; the placeholders of media sit at the far end.
-    ordinary = range(5, min(runner.config.vocab_size // 2, 2000))
-    sequences: list[Sequence] = []
-    for first in (0, 2 * share):
-        sequence = runner.sequence(rng.choices(ordinary, k=_LENGTH - len(sequences)))
-        sequence.tokens += rng.choices(ordinary, k=_LENGTH - len(sequence.tokens))
-        sequence.scored, sequence.prompt_length = True, _LENGTH
-        sequence.pages = list(range(first, first + share))
-        sequence.source_pages = list(range(first + share, first + 2 * share))
-        sequences.append(sequence)
-    return sequences
+def probe_cache_spec(architecture: Architecture) -> CacheSpec:
+    """Runs one token with no cache, to see what each layer stores, and on which device."""
+    admission = _admissions(architecture, LENGTH)[0]
+    builder = InputBuilder(1, 1, LENGTH, architecture.device)
+    builder.admit(admission)
+    chunks = [_chunk(admission, 0, 1, LENGTH)]
+    inputs = architecture.complete_inputs(builder.build(chunks), chunks)
+    architecture.forward(inputs, probe := SpecProbe(inputs))
+    if not probe.spec.attention:
+        raise Unbatchable("it does not use transformers' attention interface")
+    return probe.spec
 
 
-def packed_logits(runner: Runner) -> torch.Tensor:
+def example_inputs(runner: ModelRunner) -> StepInputs:
+    with _admitted(runner) as admissions:
+        return runner.inputs([_chunk(admissions[0], 0, 1, runner.cache.page_size)])
+
+
+def packed_logits(runner: ModelRunner, executor: Executor) -> torch.Tensor:
     """The logits of all tokens of both sequences, from packed steps."""
-    sequences = sample_sequences(runner, runner.pool.page_size)
-    for sequence in sequences:
-        runner.prepare(sequence)
     logits: list[list[torch.Tensor]] = [[], []]
-    for step in _STEPS:
-        rows = runner.run([Chunk(sequences[index], start, stop) for index, start, stop in step]).clone()
-        for (index, _, _), part in zip(step, rows.split([stop - start for _, start, stop in step]), strict=True):
-            logits[index].append(part)
+    with _admitted(runner) as admissions:
+        for admission in admissions:
+            runner.architecture.encode(admission, runner.cache)
+        for step in _STEPS:
+            chunks = [_chunk(admissions[slot], start, stop, runner.cache.page_size) for slot, start, stop in step]
+            rows = runner.forward(chunks, executor).clone().split([chunk.num_logits for chunk in chunks])
+            for chunk, part in zip(chunks, rows, strict=True):
+                logits[chunk.slot].append(part)
     return torch.cat(logits[0] + logits[1])
 
 
-def reference(runner: Runner) -> torch.Tensor:
-    return torch.cat([runner.reference(sequence) for sequence in sample_sequences(runner, runner.pool.page_size)])
+def reference_logits(architecture: Architecture) -> torch.Tensor:
+    """The same logits from transformers' own forward pass."""
+    admissions = _admissions(architecture, LENGTH)
+    return torch.cat([architecture.reference_logits(each.tokens, each.source) for each in admissions])
 
 
 def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -63,3 +78,45 @@ def agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> b
         return bool(errors.max() < 1e-3)
     # Rounding in 16 bits can send a token to another expert, so single rows may stray further.
     return bool(errors.median() < 0.05 and errors.max() < 0.5)
+
+
+@contextmanager
+def _admitted(runner: ModelRunner) -> Iterator[list[Admission]]:
+    admissions = _admissions(runner.architecture, runner.cache.page_size)
+    try:
+        for admission in admissions:
+            runner.admit(admission)
+        yield admissions
+    finally:
+        for admission in admissions:
+            runner.release(admission.slot)
+
+
+def _admissions(architecture: Architecture, page_size: int) -> list[Admission]:
+    rng = random.Random(0)
+    # Low ids are ordinary text in most vocabularies; the placeholders of media sit at the far end.
+    ordinary = range(5, min(architecture.config.vocab_size // 2, 2000))
+    has_source = architecture.model.config.is_encoder_decoder
+    return [
+        Admission(
+            slot=slot,
+            sequence_id=-1,
+            tokens=rng.choices(ordinary, k=LENGTH),
+            prompt_length=LENGTH,
+            params=SamplingParams(max_new_tokens=0),
+            source=rng.choices(ordinary, k=LENGTH - slot) if has_source else [],
+            source_pages=_pages(RESERVED_SLOTS + slot, page_size) if has_source else [],
+        )
+        for slot in range(RESERVED_SLOTS)
+    ]
+
+
+def _chunk(admission: Admission, start: int, stop: int, page_size: int) -> Chunk:
+    new_pages = _pages(admission.slot, page_size)[-(-start // page_size) : -(-stop // page_size)]
+    tokens = admission.tokens
+    return Chunk(admission.slot, start, tokens[start:stop], new_pages, targets=tokens[start + 1 : stop + 1])
+
+
+def _pages(index: int, page_size: int) -> list[int]:
+    count = -(-LENGTH // page_size)
+    return list(range(index * count, (index + 1) * count))

@@ -1,12 +1,16 @@
 """Lets long work take turns with the steps, on the engine's own thread.
 
-An encoder, or transformers' `generate`, is one long call. Run as a Task it pauses between two layers once its turn
-is over, so streams keep flowing. A second thread would fight the first for the cores, and would see the model
-while a step has changed it.
+An encoder, or transformers' `generate`, is one long call. Run as a Task it pauses between two layers once it has
+spent its budget, so streams keep flowing. A second thread would compete with the first for the cores, and would see
+the model while a step has switched its attention.
+
+A budget counts arithmetic, not seconds, so every process that runs the same batch pauses at the same layer. Its unit
+is one token's pass through all the layers of the model.
 """
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
@@ -15,12 +19,13 @@ from greenlet import getcurrent, greenlet
 class Task(greenlet):
     def __init__(self, work: Callable[[], None]) -> None:
         super().__init__(work)
-        self.deadline = 0.0
+        self.budget = 0.0
 
-    def advance(self, deadline: float) -> None:
-        """Returns when the work has ended (`dead`), or at its first pause after the deadline. Raises what it raises."""
-        self.parent, self.deadline = getcurrent(), deadline
+    def advance(self, budget: float) -> float:
+        """Runs until the work has ended (`dead`) or pauses, and returns the unspent budget. Raises its errors."""
+        self.parent, self.budget = getcurrent(), budget
         self.switch()
+        return self.budget
 
     def cancel(self) -> None:
         self.parent = getcurrent()
@@ -28,14 +33,33 @@ class Task(greenlet):
 
 
 def pause() -> None:
+    """Ends the turn of the Task that calls it."""
     task = getcurrent()
-    if isinstance(task, Task) and task.parent is not None and time.monotonic() >= task.deadline:
-        task.parent.switch()
+    assert isinstance(task, Task) and task.parent is not None
+    task.parent.switch()
 
 
-def before_each_layer(model: torch.nn.Module, call: Callable[[], None]) -> None:
-    for stack in model.modules():
-        if isinstance(stack, torch.nn.ModuleList):
-            for layer in stack:
-                if layer is not None:
-                    layer.register_forward_pre_hook(lambda *_: call())
+def charge_for_layers(model: torch.nn.Module) -> None:
+    """Makes each layer of the model draw on the budget of the Task that runs it."""
+    sizes = {layer: sum(each.numel() for each in layer.parameters()) for layer in layers_of(model)}
+    total = max(sum(sizes.values()), 1)
+    for layer, size in sizes.items():
+        layer.register_forward_pre_hook(partial(_charge, size / total), with_kwargs=True)
+
+
+def layers_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The members of the outermost lists of modules: the blocks of the decoder and of any encoder."""
+    for child in module.children():
+        if isinstance(module, torch.nn.ModuleList):
+            yield child
+        else:
+            yield from layers_of(child)
+
+
+def _charge(cost_of_row: float, _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    task = getcurrent()
+    if isinstance(task, Task):
+        if task.budget <= 0:
+            pause()
+        hidden = args[0] if args else kwargs.get("hidden_states")
+        task.budget -= cost_of_row * (hidden.shape[:-1].numel() if isinstance(hidden, torch.Tensor) else 1)

@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from deployments.engine import self_check
-from deployments.engine.core import Engine
-from deployments.engine.runner import Runner
+from deployments.engine.attention.backend import AttentionBackend
+from deployments.engine.core import EngineCore
+from deployments.engine.executor import EagerExecutor, Executor
+from deployments.engine.runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -19,42 +21,48 @@ Result = TypeVar("Result")
 class Tuner:
     """Runs `tune` on a thread of its own. That returns whether the step is now compiled."""
 
-    def __init__(self, name: str, engine: Engine, runner: Runner, tune: Callable[["Tuner"], bool]) -> None:
+    def __init__(self, name: str, core: EngineCore, runner: ModelRunner, tune: Callable[["Tuner"], bool]) -> None:
         self.state: Literal["pending", "ready", "off"] = "pending"
         self.runner = runner
         self.stopped = threading.Event()
         self._name = name
-        self._engine = engine
+        self._core = core
         self._thread = threading.Thread(target=self._run, args=(tune,), name="tuner", daemon=True)
         self._thread.start()
 
     def between_steps(self, function: Callable[[], Result]) -> Result:
-        future = self._engine.call(function)
+        future = self._core.call(function)
         while not wait([future], timeout=1).done:
-            self._engine.check_alive()
+            self._core.check_alive()
         return future.result()
 
-    def adopt(self, what: str, **parts: Any) -> bool:
-        """Gives the runner these attributes if the rehearsal comes out the same with them, and warns if not."""
+    def adopt_backend(self, backend: type[AttentionBackend]) -> bool:
         runner = self.runner
-        before = {name: getattr(runner, name) for name in parts}
-        expected = self.between_steps(lambda: self_check.packed_logits(runner))
+        if reason := backend.unsupported(runner.spec):
+            self.warn(f"serving without {backend.description}: {reason}")
+            return False
+        return self.adopt(backend.description, EagerExecutor(runner.architecture, runner.cache, backend))
+
+    def adopt(self, description: str, executor: Executor) -> bool:
+        """Gives the runner this executor if the self-check comes out the same with it, and warns if not."""
+        runner = self.runner
 
         def attempt() -> None:
-            vars(runner).update(parts)
-            try:
-                if not self_check.agree(self_check.packed_logits(runner), expected, runner.dtype):
-                    raise ArithmeticError("its logits differ from those of the plain path")
-            except Exception:
-                vars(runner).update(before)
-                raise
+            if not self_check.agree(self_check.packed_logits(runner, executor), expected, runner.architecture.dtype):
+                raise ArithmeticError("its logits differ from those of the plain path")
+            runner.executor = executor
 
+        expected = self.between_steps(lambda: self_check.packed_logits(runner, runner.executor))
         try:
             self.between_steps(attempt)
         except Exception as error:
-            self._warn(f"serving without {what}", error)
+            self.warn(f"serving without {description}: {type(error).__name__}: {error}")
             return False
         return True
+
+    def warn(self, message: str) -> None:
+        if not self.stopped.is_set():
+            logger.warning("%s: %s", self._name, message)
 
     def close(self) -> None:
         self.stopped.set()
@@ -65,11 +73,7 @@ class Tuner:
         try:
             ready = tune(self)
         except Exception as error:
-            self._warn("serving without a compiled step", error)
+            self.warn(f"serving without a compiled step: {type(error).__name__}: {error}")
         if ready:
             logger.info("%s: the compiled step is in use, after %.0f s", self._name, time.monotonic() - started)
         self.state = "ready" if ready else "off"
-
-    def _warn(self, outcome: str, error: Exception) -> None:
-        if not self.stopped.is_set():
-            logger.warning("%s: %s: %s: %s", self._name, outcome, type(error).__name__, error)

@@ -1,7 +1,6 @@
 """Linear layers that keep their weights in a form of their own, and int8 as one such form."""
 
 import weakref
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -69,15 +68,14 @@ def matrix_of(layer: Any) -> torch.Tensor:
     return layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
 
 
-def linear_names(model: torch.nn.Module, keep: Collection[torch.nn.Module]) -> list[str]:
-    """A subclass may compute something else, so only the classes themselves count."""
-    kinds = (torch.nn.Linear, Conv1D, Int8Linear)
-    return [name for name, module in model.named_modules() if type(module) in kinds and module not in keep]
+LINEAR_TYPES = (torch.nn.Linear, Conv1D, Int8Linear)
+# Errors in experts' routers change the text most. DeepSeek's expansion of its latents is also read as a plain matrix.
+_NEVER_QUANTIZED = ("gate", "router", "kv_b_proj")
 
 
-def quantize(model: Any, keep: Collection[torch.nn.Module] = ()) -> None:
-    """The output layer and experts' routers stay as they are: errors there change the text most."""
-    for name in linear_names(model, [*keep, model.get_output_embeddings()]):
+def quantize(model: Any) -> None:
+    """Leaves alone the output layer, and any subclass of a linear layer, which may compute something else."""
+    for name in [name for name, module in model.named_modules() if type(module) in (torch.nn.Linear, Conv1D)]:
         layer = model.get_submodule(name)
-        if name.rpartition(".")[2] not in ("gate", "router") and not isinstance(layer, Int8Linear):
+        if name.rpartition(".")[2] not in _NEVER_QUANTIZED and layer is not model.get_output_embeddings():
             model.set_submodule(name, Int8Linear(layer))

@@ -86,3 +86,10 @@ class Parameters(BaseModel):
             if both := suppressed.intersection(forced if isinstance(forced, tuple) else (forced,)):
                 raise ValueError(f"`{name}` forces token {min(both)}, which is also suppressed")
         return self
+
+
+def token_ids(value: Any) -> list[int]:
+    """The ids in None, an id, or any nesting of them."""
+    if value is None or isinstance(value, int):
+        return [] if value is None else [value]
+    return [token for each in value for token in token_ids(each)]

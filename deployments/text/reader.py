@@ -41,6 +41,7 @@ class Reader:
         self._stop_ids = stop_ids
         self._single_call = single_call
         self._stopped = False
+        self.may_stop = bool(stops.stops or stop_ids or single_call)  # whether any text could end the reply
 
     def push(self, token_id: int) -> Piece:
         if token_id in self._stop_ids:

@@ -13,20 +13,20 @@ class StopFilter:
     """Passes text on up to the first stop string, holding back whatever may be the start of one."""
 
     def __init__(self, stops: tuple[str, ...]) -> None:
-        self._stops = stops
+        self.stops = stops
         self._held = ""
         self.stopped = False
 
     def push(self, text: str) -> str:
         if self.stopped:
             return ""
-        if not (self._stops and text):
+        if not (self.stops and text):
             return text
         text = self._held + text
-        if found := [start for stop in self._stops if (start := text.find(stop)) != -1]:
+        if found := [start for stop in self.stops if (start := text.find(stop)) != -1]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        cut = min(unfinished(text, stop) for stop in self._stops)
+        cut = min(unfinished(text, stop) for stop in self.stops)
         self._held = text[cut:]
         return text[:cut]
 

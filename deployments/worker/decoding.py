@@ -1,14 +1,16 @@
-"""Settles how a request is decoded: its own parameters over the model's `defaults` over generation_config.json."""
+"""Resolves how a request is decoded: its own parameters over the model's `defaults` over generation_config.json."""
 
 import logging
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
+from deployments.engine.sampling.params import SamplingParams
 from deployments.protocol import Request
 from deployments.protocol.errors import ContextTooLong, InvalidRequest
-from deployments.protocol.parameters import Parameters
+from deployments.protocol.parameters import Parameters, token_ids
 
 logger = logging.getLogger(__name__)
 
@@ -24,28 +26,8 @@ _TOKEN_FIELDS = (
 
 
 @dataclass(frozen=True)
-class Decoding:
-    parameters: Parameters
-    sampled: bool
-    max_new_tokens: int
-    eos_ids: frozenset[int]
-    vocab_size: int  # a model may have more rows than its tokenizer has tokens; those are never chosen
-    logprobs: int | None = None
-
-    @property
-    def beams(self) -> int:
-        return self.parameters.num_beams or 1
-
-    @property
-    def bad_words(self) -> list[list[int]]:
-        """As in `generate`, an end token alone cannot be banned this way."""
-        words = self.parameters.bad_words_ids or ()
-        return [list(word) for word in words if len(word) > 1 or word[0] not in self.eos_ids]
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What one model brings to the decision."""
+class DecodingDefaults:
+    """One model's defaults and bounds, against which each request is resolved."""
 
     defaults: Parameters
     checkpoint: Parameters
@@ -66,25 +48,26 @@ class Rules:
         unstated = _either(self.effective_defaults.max_new_tokens, request.conventions.new_tokens, 1)
         return max(self.context - _either(request.parameters.max_new_tokens, min(unstated, self.context // 2)), 1)
 
-    def resolve(self, request: Request, prompt_tokens: int) -> Decoding:
+    def resolve(self, request: Request, prompt_tokens: int) -> SamplingParams:
         parameters = _merge(self.checkpoint, self.defaults, request.parameters)
         for name in _TOKEN_FIELDS:
             if beyond := [token for token in token_ids(getattr(parameters, name)) if token >= self.vocab_size]:
                 raise InvalidRequest(f"{name}: token {beyond[0]} is not in the vocabulary of {self.vocab_size}", name)
-        decoding = Decoding(
-            parameters,
+        params = SamplingParams(
+            stated=parameters,
             sampled=self._is_sampled(request) and _either(parameters.temperature, 1) >= _GREEDY_BELOW,
             max_new_tokens=self._new_tokens(request, prompt_tokens),
+            seed=secrets.randbits(53) if parameters.seed is None else parameters.seed,
+            seed_is_known=parameters.seed is not None or request.reports_seed,
             eos_ids=self.eos_ids if parameters.eos_token_id is None else frozenset(token_ids(parameters.eos_token_id)),
-            vocab_size=self.vocab_size,
             logprobs=request.logprobs,
         )
-        if (least := request.parameters.min_new_tokens or 0) > decoding.max_new_tokens:
-            message = f"min_new_tokens is {least}, but at most {decoding.max_new_tokens} tokens may be generated"
+        if (least := request.parameters.min_new_tokens or 0) > params.max_new_tokens:
+            message = f"min_new_tokens is {least}, but at most {params.max_new_tokens} tokens may be generated"
             raise InvalidRequest(message, "min_new_tokens")
-        if decoding.beams > 1:
-            _check_beams(request, decoding)
-        return decoding
+        if params.num_beams > 1:
+            _check_beams(request, params)
+        return params
 
     def _is_sampled(self, request: Request) -> bool:
         asked, defaults, checkpoint = request.parameters, self.defaults, self.checkpoint
@@ -95,10 +78,14 @@ class Rules:
         return _either(asked.do_sample, by_request, defaults.do_sample, by_default, checkpoint.do_sample, True)
 
     def _new_tokens(self, request: Request, prompt_tokens: int) -> int:
-        """A length that the request states must fit; any other gives way to the context."""
+        """A length that the request states must fit; any other gives way to the context.
+
+        A default `max_length` was chosen without knowing the prompt, so it bounds the reply alone.
+        """
         used = 1 if self.encoder_decoder else prompt_tokens  # an encoder's prompt leaves the decoder its whole context
         room = self.context - used
-        stated, *others = (_length(layer, used) for layer in (request.parameters, self.defaults, self.checkpoint))
+        stated = _length(request.parameters, used)
+        others = [_length(layer, int(self.encoder_decoder)) for layer in (self.defaults, self.checkpoint)]
         if prompt_tokens > self.context or _either(stated, 1) > room:
             raise ContextTooLong(
                 f"this model's maximum context length is {self.context} tokens, but the prompt has {prompt_tokens}"
@@ -122,7 +109,7 @@ def checkpoint_parameters(stated: dict[str, Any]) -> Parameters:
     accepted = {}
     for key, value in stated.items():
         name = "stop" if key == "stop_strings" else key
-        if name == "eos_token_id":  # joined with the tokenizer's and the config's, in Rules.eos_ids
+        if name == "eos_token_id":  # joined with the tokenizer's and the config's, in DecodingDefaults.eos_ids
             continue
         if name in Parameters.model_fields:
             try:
@@ -137,18 +124,11 @@ def checkpoint_parameters(stated: dict[str, Any]) -> Parameters:
     return Parameters(**accepted)
 
 
-def token_ids(value: Any) -> list[int]:
-    """The ids in None, an id, or any nesting of them."""
-    if value is None or isinstance(value, int):
-        return [] if value is None else [value]
-    return [token for each in value for token in token_ids(each)]
-
-
-def _check_beams(request: Request, decoding: Decoding) -> None:
-    if request.n > decoding.beams:
-        raise InvalidRequest(f"beam search with {decoding.beams} beams cannot return {request.n} sequences", "n")
+def _check_beams(request: Request, params: SamplingParams) -> None:
+    if request.n > params.num_beams:
+        raise InvalidRequest(f"beam search with {params.num_beams} beams cannot return {request.n} sequences", "n")
     for name in ("frequency_penalty", "presence_penalty", "ignore_eos"):
-        if getattr(decoding.parameters, name):
+        if getattr(params.stated, name):
             raise InvalidRequest(f"{name} does not work with beam search; set num_beams to 1", name)
 
 

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoProcessor
 
-from tests.support.oracle import assert_parity, chat_case, picture, reference_model, story_cases, working
+from tests.support.oracle import assert_parity, chat_case, picture, reference_model, story_cases
 
 TEXT_MODELS = [
     ("seq2seq", "google/flan-t5-small"),
@@ -13,7 +13,7 @@ TEXT_MODELS = [
 
 
 @pytest.mark.parametrize(("family", "source"), TEXT_MODELS)
-async def test_text_models_match_generate(family, source):
+async def test_text_models_match_generate(family, source, on_path):
     model = reference_model(family, source)
     config = model.config
     width = getattr(config, "d_kv", None) or config.hidden_size // config.num_attention_heads
@@ -21,13 +21,13 @@ async def test_text_models_match_generate(family, source):
         config.num_hidden_layers * getattr(config, "num_key_value_heads", config.num_attention_heads) * width * 8
     )
     few_pages = 12 * 16 * token_bytes / 2**20  # so that pages are reused
-    with working(family, source, step_tokens=32, cache_mb=few_pages) as worker:
+    async with on_path(family, source, step_tokens=32, cache_mb=few_pages) as worker:
         assert worker.info().engine == "batched"
         assert worker.load().pages == 12
         await assert_parity(worker, model, story_cases(source))
 
 
-async def test_smolvlm_matches_generate():
+async def test_smolvlm_matches_generate(on_path):
     source, size = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
     processor = AutoProcessor.from_pretrained(source, **size)
     cases = [
@@ -36,7 +36,7 @@ async def test_smolvlm_matches_generate():
         await chat_case(source, processor, "Which colours are there?", [picture(2)], processor=size),
         await chat_case(source, processor, "Compare them.", [picture(2), picture(1)], processor=size),
     ]
-    with working("vision", source, processor=size, step_tokens=32) as worker:
+    async with on_path("vision", source, processor=size, step_tokens=32) as worker:
         assert worker.info().engine == "batched"
         await assert_parity(worker, reference_model("vision", source), cases)
         assert worker.load().media_misses == 2

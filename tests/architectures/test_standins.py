@@ -6,7 +6,9 @@ import torch
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from deployments.architectures import qwen3_5, vision
+from deployments.architectures.qwen3_5 import GatedDeltaNet
+from deployments.architectures.qwen_vision import QwenVision
+from deployments.engine.attention.reference import ReferenceAttention
 from deployments.protocol import Chat, MediaSource
 from tests.support.oracle import (
     Case,
@@ -21,6 +23,7 @@ from tests.support.oracle import (
     token_cases,
     working,
 )
+from tests.support.paths import worker_on
 
 
 async def video_case(source, processor):
@@ -52,10 +55,10 @@ async def qwen(standins):
     return source, reference_model("vision", source), cases
 
 
-@pytest.mark.parametrize("pool", [{}, {"cache_mb": 0.05}], ids=["ample", "so small that sequences are thrown out"])
-async def test_qwen3_5_matches_generate(qwen, pool):
+@pytest.mark.parametrize("pool", [{}, {"cache_mb": 0.05}], ids=["ample", "so small that sequences are preempted"])
+async def test_qwen3_5_matches_generate(qwen, pool, on_path):
     source, model, cases = qwen
-    with working("vision", source, step_tokens=16, page_size=4, **pool) as worker:
+    async with on_path("vision", source, step_tokens=16, page_size=4, **pool) as worker:
         assert worker.info().engine == "batched"
         await assert_parity(worker, model, cases)
 
@@ -63,7 +66,13 @@ async def test_qwen3_5_matches_generate(qwen, pool):
 async def test_parity_notices_a_state_that_is_not_kept(qwen, monkeypatch):
     source, model, cases = qwen
     with working("vision", source, step_tokens=16) as worker:
-        monkeypatch.setattr(qwen3_5._States, "update_recurrent_state", lambda *_: None)
+        rule = ReferenceAttention.gated_delta_rule
+
+        def forgetting(backend, layer, *arguments, **options):
+            backend.cache.delta_states[layer][backend.inputs.slots] = 0
+            return rule(backend, layer, *arguments, **options)
+
+        monkeypatch.setattr(ReferenceAttention, "gated_delta_rule", forgetting)
         with pytest.raises(AssertionError):
             await assert_parity(worker, model, cases[:1])
 
@@ -71,24 +80,26 @@ async def test_parity_notices_a_state_that_is_not_kept(qwen, monkeypatch):
 async def test_parity_notices_positions_that_ignore_the_image(qwen, monkeypatch):
     source, model, cases = qwen
     with working("vision", source) as worker:
-        monkeypatch.setattr(vision, "_positions", lambda chunk: np.tile(np.arange(chunk.start, chunk.stop), (3, 1)))
+        monkeypatch.setattr(
+            QwenVision, "_positions", lambda _, chunk: np.tile(np.arange(chunk.start, chunk.stop), (3, 1))
+        )
         with pytest.raises(AssertionError):
             await assert_parity(worker, model, cases[:1])
 
 
 async def test_a_model_whose_state_leaks_is_not_batched(standins, monkeypatch):
-    monkeypatch.setattr(qwen3_5, "_run", lambda step, layer, forward, hidden_states, **_: forward(hidden_states))
+    monkeypatch.setattr(GatedDeltaNet, "forward", lambda self, hidden_states, **_: self.layer(hidden_states))
     with working("vision", standins / "qwen3_5") as worker:
         assert worker.info().engine == "generate"
 
 
-async def test_a_later_turn_resumes_from_a_snapshot(standins):
+async def test_a_later_turn_resumes_from_a_snapshot(standins, on_path):
     source = standins / "qwen3_5"
     processor = AutoProcessor.from_pretrained(source)
     first = [{"role": "user", "content": "Tell me about the harbour and the ferry. " * 8}]
     second = [*first, {"role": "assistant", "content": "It leaves at dawn."}, {"role": "user", "content": "And then?"}]
     ids = processor.tokenizer.apply_chat_template(second, add_generation_prompt=True)["input_ids"]
-    with working("vision", source) as worker:
+    async with on_path("vision", source) as worker:
         opening = (await events_of(worker, Chat(first), max_new_tokens=4))[-1].finish
         events = await events_of(worker, Chat(second), max_new_tokens=12)
         tokens, _ = expected(reference_model("vision", source), Case(ids, {"input_ids": torch.tensor([ids])}), 10**6)
@@ -97,20 +108,34 @@ async def test_a_later_turn_resumes_from_a_snapshot(standins):
     assert [event.token.id for event in events] == tokens
 
 
-async def test_beam_search_runs_with_media_on_the_batched_model(qwen):
+async def test_beam_search_runs_with_media_on_the_batched_model(qwen, on_path):
     source, model, cases = qwen
-    with working("vision", source) as worker:
+    async with on_path("vision", source) as worker:
         events = await events_of(worker, cases[-1].prompt, cases[-1].media, num_beams=2, max_new_tokens=6)
     found = model.generate(**cases[-1].inputs, num_beams=2, max_new_tokens=6)
     assert [event.token.id for event in events] == found[0, -6:].tolist()
 
 
 @pytest.mark.parametrize("trusted", [False, True])
-async def test_deepseek_matches_generate_on_the_native_class(standins, trusted):
+async def test_deepseek_matches_generate_on_the_native_class(standins, trusted, on_path):
     source = standins / "deepseek"
-    with working("causal", source, step_tokens=20, trust_remote_code=trusted) as worker:
+    async with on_path("causal", source, step_tokens=20, trust_remote_code=trusted) as worker:
         assert worker.info().engine == "batched"
-        pool = worker.engine.batching.runner.pool
-        assert pool.keys[0][0, 0].numel() + pool.values[0][0, 0].numel() == 40 + 8  # the latent and the rotary part
+        cache = worker.loaded.batched.runner.cache
+        assert (cache.keys[0][0, 0].numel(), cache.values) == (40 + 8, {})  # the latent and the rotary part
         model = reference_model("causal", source, trust_remote_code=False)
         await assert_parity(worker, model, token_cases((33, 1, 15, 16, 17, 50)))
+
+
+@pytest.mark.slow
+async def test_qwen3_5_compiles(qwen):
+    source, model, cases = qwen
+    async with worker_on("compiled", "vision", source, step_tokens=16) as worker:
+        await assert_parity(worker, model, cases)
+
+
+@pytest.mark.slow
+async def test_deepseek_compiles(standins):
+    source = standins / "deepseek"
+    async with worker_on("compiled", "causal", source, step_tokens=20) as worker:
+        await assert_parity(worker, reference_model("causal", source), token_cases((33, 1, 15, 16, 17, 50)))

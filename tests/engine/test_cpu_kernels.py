@@ -10,9 +10,10 @@ from transformers.pytorch_utils import Conv1D
 from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.builds import Builder
 from deployments.engine.cpu.kernels import build_kernels, load_kernels
-from deployments.engine.cpu.linear import pack
+from deployments.engine.cpu.linear import pack, pack_groups
+from deployments.engine.sampling.truncation import weighted_quantile
 from deployments.loading.quantization import Int8Linear
-from tests.support.steps import assert_attends_as_plain
+from tests.support.steps import assert_attends_as_plain, assert_attends_to_latents_as_plain, assert_recurs_as_plain
 
 
 @pytest.fixture(autouse=True)
@@ -47,3 +48,45 @@ def test_a_row_does_not_depend_on_its_neighbours():
 @pytest.mark.parametrize("seed", range(40))
 def test_attention_matches_the_plain_one(seed):
     assert_attends_as_plain(NativeAttention, seed, page_sizes=(1, 5, 16, 256))
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_latent_attention_matches_the_plain_one(seed):
+    assert_attends_to_latents_as_plain(NativeAttention, seed)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_convolution_and_the_delta_rule_match_those_of_transformers(seed):
+    assert_recurs_as_plain(NativeAttention, seed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_token_goes_through_the_experts_that_it_names(dtype):
+    rng = random.Random(0)
+    for _ in range(30):
+        experts, features, depth = rng.choice([1, 4, 32]), rng.choice([3, 64, 200]), rng.choice([7, 64, 333])
+        matrices = (torch.randn(experts, features, depth) * depth**-0.5).to(dtype).float()
+        bias = rng.choice([None, torch.randn(experts, features)])
+        chosen = torch.randint(experts, (rng.choice([1, 2, 17, 130]), rng.choice([1, 6])))
+        shared = rng.random() < 0.5  # one input for all of a token's experts
+        inputs = torch.randn(len(chosen), 1 if shared else chosen.shape[1], depth)
+        expected = (matrices[chosen] @ inputs[..., None])[..., 0] + (0 if bias is None else bias[chosen])
+        packed = pack_groups(matrices, bias)
+        assert packed.stored.dtype == dtype
+        torch.testing.assert_close(packed(inputs[:, 0] if shared else inputs, chosen), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kernel", [False, True])
+@pytest.mark.parametrize("seed", range(20))
+def test_a_weighted_quantile_is_the_one_that_sorting_finds(seed, kernel):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    keys = (torch.randn(6, rng.choice([1, 7, 1000, 50001])) * rng.choice([0.01, 1, 30])).softmax(1)
+    keys = rng.choice([keys, keys.bfloat16().float()])  # the second has many ties
+    weights = rng.choice([keys, torch.ones_like(keys), keys.flip(1)])
+    shares = torch.tensor([0.0, 0.001, 0.1, 0.53, 0.9, 0.99999], dtype=torch.float64)[:, None] * 0.9999999
+    ordered, order = keys.sort(1)
+    totals = weights.double().gather(1, order).cumsum(1)
+    expected = ordered.gather(1, (totals <= shares * totals[:, -1:]).sum(1, keepdim=True))
+    quantile = torch.ops.modelyard.weighted_quantile if kernel else weighted_quantile
+    assert torch.equal(quantile(keys, weights, shares), expected)

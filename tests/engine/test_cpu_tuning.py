@@ -3,44 +3,30 @@
 import asyncio
 import threading
 
+import psutil
 import pytest
 import torch
 
 from deployments.engine.attention.native import NativeAttention
-from deployments.engine.cpu import setup
+from deployments.engine.cpu import builds, setup
 from deployments.engine.cpu.builds import Builder, BuildFailed
-from deployments.engine.cpu.linear import PackedLinear
-from deployments.engine.runner import Runner
+from deployments.engine.cpu.linear import PackedGroupedLinear, PackedLinear
 from deployments.loading.quantization import Int8Linear
 from tests.support.architectures import LENGTHS, qwen2_5_vl, write_text_model, write_vision_model
 from tests.support.oracle import assert_parity, reference_model, story_cases, token_cases, tokens_of, tuned, working
-
-
-@pytest.fixture
-def kernels_only(monkeypatch):
-    """Compiling a step takes a minute or more, so the slow tests do that."""
-    monkeypatch.setattr(Runner, "traceable", False)
+from tests.support.paths import worker_on
 
 
 def stored(worker, kind):
-    return {module.stored.dtype for module in worker.engine.batching.runner.model.modules() if type(module) is kind}
+    return {module.stored.dtype for module in worker.loaded.model.modules() if type(module) is kind}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "gpt-oss", "mt5", "deepseek-v3"])
-async def test_the_kernels_match_generate(name, tmp_path, kernels_only):
-    family = write_text_model(name, tmp_path)
-    with working(family, tmp_path, step_tokens=20, compile=True) as worker:
-        runner = await tuned(worker)
-        assert stored(worker, PackedLinear) == {torch.float32}
-        assert runner.latent or runner.attention is NativeAttention
-        await assert_parity(worker, reference_model(family, tmp_path), token_cases(LENGTHS))
-
-
-async def test_linear_attention_on_the_kernels(standins):
-    source = standins / "qwen3_5"
-    with working("vision", source, step_tokens=20, compile=True) as worker:
-        assert (await tuned(worker)).attention is NativeAttention
-        await assert_parity(worker, reference_model("vision", source), token_cases(LENGTHS))
+@pytest.mark.parametrize("name", ["qwen3-moe", "gpt-oss", "deepseek-v3", "qwen3.5-moe"])
+async def test_experts_are_packed_and_their_plain_weights_dropped(name, tmp_path):
+    async with worker_on("kernels", write_text_model(name, tmp_path), tmp_path) as worker:
+        experts = [module for path, module in worker.loaded.model.named_modules() if path.endswith(".experts")]
+        assert stored(worker, PackedLinear) == stored(worker, PackedGroupedLinear) == {torch.float32}
+    assert {(type(each.packed_down), hasattr(each, "down_proj")) for each in experts} == {(PackedGroupedLinear, False)}
 
 
 async def test_requests_do_not_wait_for_the_compiler(llama, reference, monkeypatch, caplog):
@@ -62,8 +48,7 @@ async def test_requests_do_not_wait_for_the_compiler(llama, reference, monkeypat
 
 async def test_without_a_compiler_the_model_serves_as_it_is(llama, reference, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path), raising=False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path))
+    monkeypatch.setattr(builds, "cached_assets_path", lambda *_: tmp_path)
     with working("causal", llama, compile=True) as worker:
         await tuned(worker)
         assert worker.info().compiled == "off"
@@ -74,29 +59,38 @@ async def test_without_a_compiler_the_model_serves_as_it_is(llama, reference, mo
 async def test_a_wrong_kernel_is_noticed_and_not_used(llama, reference, monkeypatch, caplog):
     monkeypatch.setattr(NativeAttention, "self_attention", lambda self, layer, queries, *_: queries)
     with working("causal", llama, compile=True) as worker:
-        assert (await tuned(worker)).attention is not NativeAttention
+        assert (await tuned(worker)).executor.backend is not NativeAttention
         await assert_parity(worker, reference, token_cases((5, 20)))
     assert "without the attention kernel" in caplog.text
 
 
-async def test_int8_gives_the_same_tokens_before_and_after_tuning(llama, reference, kernels_only):
-    (case,), replies = token_cases((20,)), []
-    for compile, kind in ((False, Int8Linear), (True, PackedLinear)):
-        with working("causal", llama, quantize="int8", compile=compile) as worker:
-            runner = await tuned(worker)
-            assert torch.int8 in stored(worker, kind)
-            replies.append(await tokens_of(worker, case.prompt, max_new_tokens=12))
-            logits, exact = runner.model(**case.inputs).logits, reference(**case.inputs).logits
-            assert 0 < (logits - exact).norm() < 0.1 * exact.norm()
-    assert replies[0] == replies[1]
+async def test_int8_gives_the_same_tokens_before_and_after_tuning(llama, reference, on_path):
+    (case,) = token_cases((20,))
+    with working("causal", llama, quantize="int8") as worker:
+        assert torch.int8 in stored(worker, Int8Linear)
+        before = await tokens_of(worker, case.prompt, max_new_tokens=12)
+    async with on_path("causal", llama, quantize="int8") as worker:
+        assert torch.int8 in stored(worker, Int8Linear) | stored(worker, PackedLinear)
+        assert await tokens_of(worker, case.prompt, max_new_tokens=12) == before
+        logits, exact = worker.loaded.model(**case.inputs).logits, reference(**case.inputs).logits
+        assert 0 < (logits - exact).norm() < 0.1 * exact.norm()
 
 
-async def test_closing_a_replica_ends_its_compiler():
-    stopped = threading.Event()
-    building = asyncio.create_task(asyncio.to_thread(Builder(stopped).run, ["sleep", "600"]))
-    stopped.set()
-    with pytest.raises(BuildFailed, match="closing"):
-        await building
+async def test_closing_a_replica_ends_its_compiler_and_what_that_started(llama, tmp_path, monkeypatch):
+    compiler, started = tmp_path / "compiler", tmp_path / "started"
+    compiler.write_text(f"#!/bin/sh\nsleep 600 &\necho $$ $! > {started}.new\nmv {started}.new {started}\nwait\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setattr(builds, "cached_assets_path", lambda *_: tmp_path)
+    with working("causal", llama, compile=True):
+        async with asyncio.timeout(60):
+            while not started.exists():
+                await asyncio.sleep(0.01)
+        processes = [psutil.Process(int(pid)) for pid in started.read_text().split()]
+    survivors = [each for each in psutil.wait_procs(processes, timeout=3)[1] if each.status() != psutil.STATUS_ZOMBIE]
+    for each in survivors:
+        each.kill()
+    assert not survivors
 
 
 @pytest.mark.slow

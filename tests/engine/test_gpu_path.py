@@ -7,16 +7,18 @@ import torch
 import transformers as hf
 from torch._subclasses import FakeTensorMode
 
-from deployments.architectures import runner_class
+from deployments.architectures import architecture_class
 from deployments.engine import self_check
 from deployments.engine.attention import flash
-from deployments.engine.attention.flash import DeviceAttention, FlashAttention
-from deployments.engine.attention.reference import Attention
-from deployments.engine.cuda.graphs import Graphs
+from deployments.engine.attention.flash import FlashAttention
+from deployments.engine.attention.reference import PaddedAttention, ReferenceAttention
+from deployments.engine.cuda.graphs import GraphExecutor
 from deployments.engine.cuda.setup import tune_for_gpu
 from deployments.engine.encoder_cache import EncoderCache
+from deployments.engine.executor import EagerExecutor
 from deployments.engine.kv_cache import sizing
 from deployments.engine.kv_cache.storage import KVCache, KVSpec
+from deployments.engine.runner import ModelRunner
 from deployments.families.causal import CausalModel
 from deployments.worker import worker as worker_module
 from tests.support.architectures import ARCHITECTURES, write_text_model
@@ -51,11 +53,11 @@ def simulated(monkeypatch):
     """The GPU's tuning on the CPU. A "graph" runs again on the tensors that it was captured with, and on no others."""
     monkeypatch.setattr(flash, "varlen_attn", documented_kernel)
     monkeypatch.setattr(flash, "_KERNEL_DTYPES", (torch.float32,))
-    monkeypatch.setattr(Graphs, "_capture", lambda self, run: run)
+    monkeypatch.setattr(GraphExecutor, "_capture", lambda self, run: run)
     monkeypatch.setattr(worker_module, "tune_for_cpu", tune_for_gpu)
 
 
-@pytest.mark.parametrize("kind", [DeviceAttention, FlashAttention])
+@pytest.mark.parametrize("kind", [PaddedAttention, FlashAttention])
 def test_the_metadata_gives_the_plain_attention(kind, simulated):
     for seed in range(30):
         assert_attends_as_plain(kind, seed, page_sizes=(256,))
@@ -67,12 +69,16 @@ async def test_padded_replays_match_generate(name, tmp_path, simulated):
     with working(family, tmp_path, page_size=256, compile=True) as worker:
         runner = await tuned(worker)
         await assert_parity(worker, reference_model(family, tmp_path), token_cases((250, 5, 520, 30, 9)))
-        assert (worker.info().compiled, runner.attention, runner.execute.failed) == ("ready", FlashAttention, False)
+        assert (worker.info().compiled, runner.executor.backend, runner.executor.failed) == (
+            "ready",
+            FlashAttention,
+            False,
+        )
 
 
 async def test_each_part_falls_back_with_a_warning(llama, reference, simulated, monkeypatch, caplog):
     monkeypatch.setattr(flash, "varlen_attn", lambda queries, *_, **__: queries)
-    monkeypatch.setattr(Graphs, "_capture", lambda self, run: lambda: run().flip(1))
+    monkeypatch.setattr(GraphExecutor, "_capture", lambda self, run: lambda: run().flip(1))
     with working("causal", llama, page_size=256, compile=True) as worker:
         await tuned(worker)
         assert worker.info().compiled == "off"
@@ -81,7 +87,7 @@ async def test_each_part_falls_back_with_a_warning(llama, reference, simulated, 
     assert "without CUDA graphs" in caplog.text
 
 
-@pytest.mark.parametrize("kind", [Attention, FlashAttention])
+@pytest.mark.parametrize("kind", [ReferenceAttention, FlashAttention])
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "mt5"])
 def test_no_tensor_strays_from_the_device(name, kind):
     model_type, _, options = ARCHITECTURES[name]
@@ -90,14 +96,14 @@ def test_no_tensor_strays_from_the_device(name, kind):
     with FakeTensorMode(), torch.no_grad():
         with torch.device("cuda"):
             model = loader.from_config(config, dtype=torch.bfloat16).eval()
-        runner = runner_class(model, CausalModel)(model, EncoderCache())
-        runner.pool = KVCache.allocate(runner.profile_kv_specs(self_check.sample_sequences(runner, 256)[0]), 4, 256)
-        runner.attention = kind
-        logits = self_check.packed_logits(runner)
+        architecture = architecture_class(model, CausalModel)(model, EncoderCache())
+        cache = KVCache.allocate(spec := self_check.probe_cache_spec(architecture), 4, 256, 2)
+        runner = ModelRunner(architecture, spec, cache, num_slots=2, max_pages=1, vocab_size=100, step_tokens=256)
+        logits = self_check.packed_logits(runner, EagerExecutor(architecture, cache, kind))
     assert (logits.device.type, logits.shape) == ("cuda", (40, 100))
 
 
-def test_the_pool_keeps_to_its_share_of_each_card(monkeypatch):
+def test_the_cache_keeps_to_its_share_of_each_card(monkeypatch):
     class Card:
         total_memory = 40 * GIGABYTE
 
@@ -105,7 +111,7 @@ def test_the_pool_keeps_to_its_share_of_each_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (30 * GIGABYTE, Card.total_memory))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: (2, 20)[device.index] * GIGABYTE)
     first, second = (KVSpec(8, 128, 128, torch.bfloat16, torch.device("cuda", index)) for index in range(2))
-    quarter = sizing.pool_tokens({0: first}, None, 0.25, reserve=0) * first.token_bytes
+    quarter = sizing.cache_tokens({0: first}, None, 0.25, reserve=0) * first.token_bytes
     assert 5 * GIGABYTE < quarter < 6 * GIGABYTE  # four fifths of 10, less the weights
-    both = sizing.pool_tokens({0: first, 1: second}, None, 2, reserve=0) * second.token_bytes
+    both = sizing.cache_tokens({0: first, 1: second}, None, 2, reserve=0) * second.token_bytes
     assert 11 * GIGABYTE < both < 12 * GIGABYTE  # the fuller card decides

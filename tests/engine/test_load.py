@@ -3,16 +3,23 @@
 import asyncio
 import threading
 from contextlib import aclosing
+from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
 
-from deployments.engine import core
+from deployments.engine import core, runner
+from deployments.engine.sampling import sampler
+from deployments.engine.sampling.restrictions import Restrictor
+from deployments.engine.sampling.sampler import Sampler
+from deployments.engine.step_inputs import InputBuilder
 from deployments.protocol import Request
 from deployments.protocol.errors import GenerationFailed, Overloaded, Unavailable
 from deployments.protocol.parameters import Parameters
+from deployments.worker.outputs import ChoiceDecoder
 from tests.support.architectures import write_text_model
-from tests.support.oracle import assert_idle, events_of, expected, token_cases, tokens_of, working
+from tests.support.oracle import assert_idle, events_of, expected, reference_model, token_cases, tokens_of, working
 
 CASES = token_cases((20, 3, 35))
 POISON = 1234
@@ -24,9 +31,16 @@ def answers(worker):
 
 
 def before_embedding(worker, hook):
-    embedding = worker.engine.batching.runner.model.get_input_embeddings()
+    embedding = worker.loaded.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, inputs: hook(inputs[0]))
     return embedding
+
+
+def added_sequences(worker):
+    """Every sequence that the engine is given from now on."""
+    sequences, add = [], worker.core.add
+    worker.core.add = lambda new, receive: (sequences.extend(new), add(new, receive))
+    return sequences
 
 
 @pytest.mark.parametrize(
@@ -49,6 +63,94 @@ async def test_one_request_fails_and_its_neighbours_finish_unchanged(llama, refe
     assert others == later == [expected(reference, case, 10**6)[0] for case in CASES]
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "is_poisoned"),
+    [
+        (Sampler, "admit", lambda _, admission: POISON in admission.tokens),
+        (InputBuilder, "build", lambda _, chunks: any(POISON in chunk.tokens for chunk in chunks)),
+        (runner, "score", lambda _, targets, __: POISON in targets),
+        (sampler, "score", lambda *_: True),
+        (Restrictor, "accept", lambda restrictor, _: POISON in restrictor._history),
+        (ChoiceDecoder, "decode", lambda decoder, *_: POISON in decoder._prompt),
+    ],
+    ids=["admission", "inputs", "scoring the prompt", "sampling", "restrictions", "text"],
+)
+async def test_running_out_of_memory_in_any_part_of_a_step_fails_one_request(
+    llama, reference, monkeypatch, owner, name, is_poisoned
+):
+    original = getattr(owner, name)
+
+    def exhausting(*arguments):
+        return torch.empty(2**60, dtype=torch.uint8) if is_poisoned(*arguments) else original(*arguments)
+
+    monkeypatch.setattr(owner, name, exhausting)
+    with working("causal", llama) as worker:
+        bad = tokens_of(worker, [5, 6, POISON, 7], request={"echo": True, "logprobs": 1}, max_new_tokens=4)
+        failure, *others = await asyncio.gather(bad, *answers(worker), return_exceptions=True)
+        await assert_idle(worker)
+        worker.check_health()
+    assert isinstance(failure, Overloaded)
+    assert "out of memory" in str(failure)
+    assert others == [expected(reference, case, 10**6)[0] for case in CASES]
+
+
+async def test_a_step_that_fails_halfway_leaves_no_wrong_recurrent_state(standins):
+    source, poisoned = standins / "qwen3_5", []
+
+    def fail(*_):
+        if poisoned[-1]:
+            raise RuntimeError("after the recurrent layers")
+
+    with working("vision", source) as worker:
+        before_embedding(worker, lambda tokens: poisoned.append(POISON in tokens))
+        worker.loaded.model.get_output_embeddings().register_forward_pre_hook(fail)
+        bad = tokens_of(worker, [5, 6, POISON], max_new_tokens=4)
+        *others, failure = await asyncio.gather(*answers(worker), bad, return_exceptions=True)
+    model = reference_model("vision", source)
+    assert isinstance(failure, GenerationFailed)
+    assert others == [expected(model, case, worker.loaded.decoding.vocab_size)[0] for case in CASES]
+
+
+async def test_a_request_with_as_many_choices_as_slots_does_not_keep_another_out(llama):
+    many = replace(ENDLESS, n=32)
+    with working("causal", llama, max_batch=32) as worker:
+        sequences = added_sequences(worker)
+        async with aclosing(worker.generate(many)) as running:
+            await anext(running)
+            assert len(await tokens_of(worker, [7], max_new_tokens=2, ignore_eos=True)) == 2
+            assert max(each.num_generated for each in sequences) < 1000
+        await assert_idle(worker)
+
+
+async def test_through_generate_a_request_waits_for_one_choice_of_another_and_not_for_all(tmp_path):
+    many = Request([5, 6], Parameters(max_new_tokens=100, ignore_eos=True), stream=True, n=32)
+    with working(write_text_model("bloom", tmp_path), tmp_path) as worker:
+        sequences = added_sequences(worker)
+        async with aclosing(worker.generate(many)) as running:
+            await anext(running)
+            assert len(await tokens_of(worker, [7], max_new_tokens=2, ignore_eos=True)) == 2
+            assert sequences[31].num_generated == 0
+
+
+async def test_finished_tokens_are_sent_although_the_next_one_is_slow_to_come(llama):
+    steps, released = count(), threading.Event()
+
+    def hold_the_sixth(_):
+        if next(steps) == 5:
+            released.wait()
+
+    with working("causal", llama) as worker:
+        before_embedding(worker, hold_the_sixth)
+        try:
+            async with aclosing(worker.generate(ENDLESS)) as messages, asyncio.timeout(30):
+                received = 0
+                while received < 5:
+                    received += len(await anext(messages))
+        finally:
+            released.set()
+    assert received == 5
+
+
 async def test_a_full_queue_refuses_and_recovers(llama):
     with working("causal", llama, max_batch=2, max_queue=1) as worker:
         burst = [tokens_of(worker, [5 + index], max_new_tokens=5, ignore_eos=True) for index in range(30)]
@@ -69,17 +171,17 @@ async def test_a_burst_of_longest_prompts_is_answered_from_a_small_pool(llama, r
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 async def test_cancelling_frees_a_running_and_a_waiting_request(name, tmp_path):
     with working(write_text_model(name, tmp_path), tmp_path, max_batch=1) as worker:
+        sequences = added_sequences(worker)
         async with aclosing(worker.generate(ENDLESS)) as running:
             await anext(running)
             waiting = asyncio.create_task(events_of(worker, [7], max_new_tokens=1000))
-            while len(worker.engine.jobs) < 2:
+            while worker.core.num_unfinished < 2:
                 await asyncio.sleep(0.001)
-            jobs = sorted(worker.engine.jobs, key=lambda job: job.generated)
             waiting.cancel()
             await asyncio.wait([waiting])
         await assert_idle(worker)
-    assert jobs[0].generated == 0
-    assert 0 < jobs[1].generated < 1000
+    assert 0 < sequences[0].num_generated < 1000
+    assert sequences[1].num_generated == 0
 
 
 async def test_a_repeated_prompt_reports_its_cached_tokens(llama):
@@ -110,7 +212,7 @@ async def test_a_long_step_is_healthy_and_a_stuck_one_is_not(llama, monkeypatch)
 
 async def test_a_dead_engine_answers_its_requests_and_fails_its_health_check(llama):
     with working("causal", llama) as worker:
-        worker.engine.batching.scheduler.schedule = lambda: 1 / 0
+        worker.loaded.batched.scheduler.schedule = lambda: 1 / 0
         with pytest.raises(Unavailable):
             await tokens_of(worker, [5])
         with pytest.raises(Unavailable, match="stopped"):

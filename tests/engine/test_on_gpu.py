@@ -43,5 +43,9 @@ async def test_the_default_settings_use_the_kernel_and_graphs(name, tmp_path):
     with working(write_text_model(name, tmp_path), tmp_path, "cuda", compile=True) as worker:
         runner = await tuned(worker)
         drawn = [await tokens_of(worker, [5, 6], max_new_tokens=300, top_p=0.9, seed=1, ignore_eos=True) for _ in "ab"]
-        assert (worker.info().compiled, runner.attention, runner.execute.failed) == ("ready", FlashAttention, False)
+        assert (worker.info().compiled, runner.executor.backend, runner.executor.failed) == (
+            "ready",
+            FlashAttention,
+            False,
+        )
     assert drawn[0][:8] == drawn[1][:8]

@@ -37,11 +37,43 @@ async def test_a_seed_draws_the_tokens_of_generate(worker, reference, settings):
     assert await tokens_of(worker, CASE.prompt, max_new_tokens=24, do_sample=True, seed=3, **settings) == tokens
 
 
+@pytest.mark.parametrize("name", ["llama", "bloom"])
+async def test_a_seed_draws_the_tokens_of_generate_when_the_model_has_more_rows_than_the_tokenizer(name, tmp_path):
+    write_text_model(name, tmp_path)
+    model = reference_model("causal", tmp_path)
+    known = model.config.vocab_size
+    model.resize_token_embeddings(known + 64, mean_resizing=False)
+    model.save_pretrained(tmp_path)
+    torch.manual_seed(3)
+    tokens, _ = expected(model, CASE, known, do_sample=True, top_k=0, top_p=0.9)
+    with working("causal", tmp_path) as worker:
+        assert await tokens_of(worker, CASE.prompt, max_new_tokens=24, do_sample=True, top_p=0.9, seed=3) == tokens
+
+
+async def test_a_reported_seed_gives_the_same_text_again(worker):
+    settings = {"max_new_tokens": 24, "do_sample": True, "ignore_eos": True}
+    events = await events_of(worker, CASE.prompt, request={"reports_seed": True}, **settings)
+    again = await tokens_of(worker, CASE.prompt, seed=events[-1].finish.seed, **settings)
+    assert again == [event.token.id for event in events]
+
+
+async def test_a_preempted_request_goes_on_with_its_draws_and_penalties(worker, llama):
+    settings = {"do_sample": True, "top_k": 3, "repetition_penalty": 0.7, "frequency_penalty": 0.3, "ignore_eos": True}
+
+    def replies(worker):
+        return asyncio.gather(*(tokens_of(worker, [5], max_new_tokens=80, seed=seed, **settings) for seed in range(4)))
+
+    with working("causal", llama, cache_mb=128 * 512 / 2**20) as small:
+        assert small.info().max_context == 128
+        assert await replies(small) == await replies(worker)
+
+
 async def test_settings_that_ban_or_punish_tokens(worker, reference):
     plain, _ = expected(reference, CASE, 10**6)
     for settings in (
         {"repetition_penalty": 0.3},
         {"repetition_penalty": 0.2, "no_repeat_ngram_size": 2},
+        {"encoder_repetition_penalty": 50.0},
         {"suppress_tokens": plain[2:4]},
         {"begin_suppress_tokens": plain[:1]},
         {"bad_words_ids": [plain[3:5]]},

@@ -1,93 +1,143 @@
-"""The scheduler and its pages, with a dictionary in place of the pool and no model."""
+"""The scheduler and its pages, with dictionaries in place of the cache and no model."""
 
+import pickle
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from deployments.engine.batch import BatchResult, PlacedMedia
 from deployments.engine.kv_cache.allocator import PageAllocator
+from deployments.engine.sampling.params import Sample, SamplingParams
 from deployments.engine.scheduler import Scheduler
-from deployments.engine.sequence import PlacedMedia, Sequence
+from deployments.engine.sequence import Sequence, SequenceStatus
 from deployments.protocol import Media
+from deployments.protocol.errors import GenerationFailed
 
 SIZE = 4
+POISON = 666
+
+
+def next_token(history):
+    return sum(history) % 2
+
+
+class FakeRunner:
+    """A row of a page holds all the tokens up to its own, so reading a page of another history shows at once."""
+
+    def __init__(self, recurrent):
+        self.recurrent = recurrent
+        self.rows, self.tables, self.histories, self.states = {}, {}, {}, {}
+
+    def execute(self, batch):
+        for slot in batch.released:
+            self.tables.pop(slot, None)
+        for admission in batch.admitted:
+            assert admission.slot not in self.tables, "a slot is held twice"
+            self.tables[admission.slot] = admission.cached_pages
+            self.histories[admission.slot] = admission.tokens[: admission.num_cached]
+            self.states[admission.slot] = [] if admission.snapshot is None else self.states[admission.snapshot]
+        if any(POISON in chunk.tokens for chunk in batch.chunks):
+            self.states |= {chunk.slot: "spoilt" for chunk in batch.chunks}
+            return BatchResult(batch.encoding, step_error=GenerationFailed("poison"))
+        histories = {chunk.slot: self.compute(chunk) for chunk in batch.chunks}
+        return BatchResult(
+            batch.encoding,
+            {chunk.slot: [Sample(next_token(histories[chunk.slot]))] for chunk in batch.chunks if chunk.samples},
+            {chunk.slot: list(map(Sample, chunk.targets)) for chunk in batch.chunks if chunk.targets is not None},
+        )
+
+    def compute(self, chunk):
+        assert len(self.histories[chunk.slot]) == chunk.start
+        history = self.histories[chunk.slot] = self.histories[chunk.slot] + chunk.tokens
+        table = self.tables[chunk.slot] = self.tables[chunk.slot] + chunk.new_pages
+        for position in range(chunk.stop):
+            row = table[position // SIZE], position % SIZE
+            if position < chunk.start:
+                assert self.rows[row] == history[: position + 1]
+            else:
+                self.rows[row] = history[: position + 1]
+        if self.recurrent:
+            assert self.states[chunk.slot] == history[: chunk.start]
+            self.states[chunk.slot] = history
+            if chunk.snapshot is not None:
+                self.states[chunk.snapshot] = history
+        return history
 
 
 class Simulation:
-    """A slot holds all the tokens up to its own, so reading a page of another history shows at once."""
+    """Each batch and result is pickled on its way, as if the runner were in another process."""
 
     def __init__(self, pages=12, max_batch=4, step_tokens=8, snapshots=None, keep=None):
         self.pages = PageAllocator(range(pages), SIZE, keep)
-        self.scheduler = Scheduler(self.pages, max_batch=max_batch, step_tokens=step_tokens, snapshots=snapshots)
-        self.stateful = snapshots is not None
-        self.slots, self.wanted = {}, {}
+        snapshot_slots = range(max_batch, max_batch + snapshots) if snapshots else None
+        self.scheduler = Scheduler(self.pages, range(max_batch), step_tokens=step_tokens, snapshot_slots=snapshot_slots)
+        self.runner = FakeRunner(recurrent=bool(snapshots))
+        self.max_batch = max_batch
+        self.unfinished, self.errors = {}, {}
 
     def add(self, tokens, new=1, **fields):
-        sequence = Sequence(tokens=list(tokens), **fields)
-        self.wanted[sequence] = new
+        sequence = Sequence(tokens=list(tokens), params=SamplingParams(max_new_tokens=new), **fields)
+        self.unfinished[sequence.id] = sequence
         self.scheduler.add(sequence)
         return sequence
 
-    def end(self, sequence):
-        self.scheduler.remove(sequence)
-        self.wanted.pop(sequence, None)
+    def abort(self, sequence_id):
+        self.scheduler.abort({sequence_id})
+        del self.unfinished[sequence_id]
 
     def step(self):
-        self.scheduler.admit()
-        for sequence in self.scheduler.running:
-            sequence.prepared = True
+        """Returns the sequences that were computed."""
+        batch = self.scheduler.schedule()
         self.check()
-        chunks = self.scheduler.schedule()
-        assert sum(chunk.size for chunk in chunks if chunk.size > 1) <= self.scheduler.step_tokens
-        for chunk in chunks:
-            self.compute(chunk)
-        for sequence in [chunk.sequence for chunk in chunks if chunk.is_last]:
-            sequence.tokens.append(sum(sequence.tokens) % 2)
-            if sequence.generated == self.wanted[sequence]:
-                self.end(sequence)
-        return chunks
-
-    def compute(self, chunk):
-        sequence = chunk.sequence
-        for position in range(chunk.stop):
-            slot, history = (sequence.pages[position // SIZE], position % SIZE), sequence.tokens[: position + 1]
-            if position < chunk.start:
-                assert self.slots[slot] == history
-            else:
-                assert self.pages.holders[slot[0]] == 1, "a page that is written to is held twice"
-                self.slots[slot] = history
-        if self.stateful:
-            assert (sequence.state or []) == sequence.tokens[: chunk.start]
-            sequence.state = sequence.tokens[: chunk.stop]
-        self.scheduler.complete(chunk)
+        sizes = [len(chunk.tokens) for chunk in batch.chunks]
+        assert sum(size for size in sizes if size > 1) <= self.scheduler.step_tokens
+        computed = [self.scheduler.running[chunk.slot] for chunk in batch.chunks]
+        for chunk, sequence in zip(batch.chunks, computed, strict=True):
+            written = sequence.pages[chunk.start // SIZE : self.pages.needed(chunk.stop)]
+            assert all(self.pages.holders[page] == 1 for page in written), "a page that is written to is held twice"
+        result = self.runner.execute(pickle.loads(pickle.dumps(batch)))
+        for output in self.scheduler.update(batch, pickle.loads(pickle.dumps(result))):
+            sequence = self.unfinished[output.sequence_id]
+            if output.error:
+                self.errors[sequence] = output.error
+            elif sequence.scored and sequence.num_generated == 1:
+                assert [each.token for each in output.prompt_scores] == sequence.tokens[1:-1]
+            if output.finish_reason:
+                assert sequence.num_generated == sequence.params.max_new_tokens
+                generated = range(sequence.prompt_length, len(sequence.tokens))
+                assert all(sequence.tokens[at] == next_token(sequence.tokens[:at]) for at in generated)
+            if output.is_last:
+                del self.unfinished[sequence.id]
+        return computed
 
     def check(self):
-        running = self.scheduler.running
+        running = self.scheduler.running.values()
         assert self.pages.holders == Counter(page for each in running for page in each.pages + each.source_pages)
         assert len(self.pages.holders) + self.pages.available == self.pages.total
         assert all(self.pages.holders[page] == 1 for each in running for page in each.source_pages)
-        assert len(running) <= self.scheduler.max_batch
-
-    def finish(self):
-        for _ in range(5000):
-            if self.wanted:
-                self.step()
-        assert not self.wanted, "a request never ended"
-        assert sorted(self.pages.allocate(self.pages.total)) == list(range(self.pages.total))
-        self.pages.release(list(range(self.pages.total)))
+        assert len(running) <= self.max_batch
 
     def run(self):
-        while self.wanted:
-            self.step()
+        for _ in range(5000):
+            if self.unfinished:
+                self.step()
+        assert not self.unfinished, "a request never ended"
+
+    def finish(self):
+        self.run()
+        assert sorted(self.pages.allocate(self.pages.total)) == list(range(self.pages.total))
 
 
 arrivals = st.fixed_dictionaries(
     {
         "shared": st.integers(0, 20),
-        "self_attention": st.lists(st.integers(0, 1), min_size=1, max_size=8),
+        "own": st.lists(st.sampled_from([0, 1] * 10 + [POISON]), min_size=1, max_size=8),
         "new": st.integers(1, 12),
         "scored": st.booleans(),
         "source": st.sampled_from([[], [], [7] * 6]),
+        "group": st.integers(0, 3),
     }
 )
 
@@ -108,12 +158,24 @@ def test_no_page_leaks_or_is_held_twice_and_every_request_ends(events, pages, ba
             for _ in range(3):
                 simulation.step()
         elif isinstance(event, dict):
-            tokens = [5] * event["shared"] + event["self_attention"]
-            simulation.add(tokens, event["new"], scored=event["scored"], source=event["source"])
-        elif live := list(simulation.wanted):
-            simulation.end(live[event % len(live)])
+            fields = {name: event[name] for name in ("new", "scored", "source", "group")}
+            simulation.add([5] * event["shared"] + event["own"], **fields)
+        elif live := list(simulation.unfinished):
+            simulation.abort(live[event % len(live)])
         simulation.check()
     simulation.finish()
+    assert all(POISON in sequence.tokens for sequence in simulation.errors)
+
+
+@pytest.mark.parametrize("snapshots", [None, 2], ids=["attention", "recurrent"])
+def test_after_a_failed_step_only_the_sequence_at_fault_fails(snapshots):
+    simulation = Simulation(pages=40, snapshots=snapshots)
+    decoding = simulation.add([1, 2], new=9)
+    simulation.step()
+    poisoned, prefilling = simulation.add([3, POISON]), simulation.add([4] * 5, new=2)
+    simulation.finish()
+    assert list(simulation.errors) == [poisoned]
+    assert (decoding.num_generated, prefilling.num_generated) == (9, 2)
 
 
 def test_prompts_that_arrive_together_compute_their_prefix_once():
@@ -133,12 +195,12 @@ def test_the_prefix_unused_for_longest_is_evicted_first():
     assert (kept.cached_tokens, evicted.cached_tokens) == (8, 0)
 
 
-def test_old_prefixes_do_not_spread_over_the_whole_pool():
+def test_old_prefixes_do_not_spread_over_the_whole_cache():
     simulation = Simulation(pages=100, keep=4)
     for first in range(30):
         simulation.add([first] * 9)
         simulation.run()
-    assert max(page for page, _ in simulation.slots) < 4 + 3
+    assert max(page for page, _ in simulation.runner.rows) < 4 + 3
 
 
 def test_another_image_under_the_same_placeholders_is_another_prefix():
@@ -150,11 +212,44 @@ def test_another_image_under_the_same_placeholders_is_another_prefix():
     assert cached == [0, 4, 12]
 
 
+def test_the_same_tokens_under_another_adapter_are_another_prefix():
+    simulation, cached = Simulation(pages=40), []
+    for adapter in (0, 1, 0, 1):
+        sequence = simulation.add([9] * 13, adapter=adapter)
+        simulation.run()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 0, 12, 12]
+
+
 def test_a_stream_keeps_flowing_while_a_long_prompt_is_read():
     simulation = Simulation(pages=60)
     stream = simulation.add([1], new=50)
     simulation.step()
     long = simulation.add(range(100))
-    while long in simulation.wanted:
-        assert simulation.step()[0].sequence is stream
-    assert stream.generated > 100 // 8
+    while long.id in simulation.unfinished:
+        assert simulation.step()[0] is stream
+    assert stream.num_generated > 100 // 8
+
+
+@pytest.mark.parametrize(("pages", "max_batch"), [(1000, 8), (30, 32)], ids=["short of slots", "short of pages"])
+def test_a_request_with_many_choices_does_not_keep_another_out(pages, max_batch):
+    simulation = Simulation(pages, max_batch)
+    choices = [simulation.add([1, 2, 3], new=100, group="many") for _ in range(32)]
+    for _ in range(20):
+        simulation.step()
+    short = simulation.add([4] * 20, new=2)
+    for _ in range(5):
+        simulation.step()
+    assert short.num_generated == 2
+    assert all(each.status is not SequenceStatus.FINISHED for each in choices)
+    simulation.finish()
+
+
+def test_with_one_slot_requests_take_turns_between_their_choices():
+    simulation = Simulation(pages=40, max_batch=1)
+    choices = [simulation.add([1], new=5, group="many") for _ in range(4)]
+    simulation.step()
+    short = simulation.add([2])
+    while not short.num_generated:
+        simulation.step()
+    assert [each.num_generated for each in choices] == [5, 0, 0, 0]

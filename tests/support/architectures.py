@@ -19,6 +19,11 @@ LONGROPE = {
     "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WIDE_LATENTS = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": None, "rope_interleave": False}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "shared_expert_intermediate_size": 32,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+}  # fmt: skip
 BART = {
     "d_model": 64, "encoder_layers": 2, "decoder_layers": 2, "encoder_attention_heads": 4, "init_std": 0.2,
     "decoder_attention_heads": 4, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "forced_eos_token_id": None,
@@ -40,6 +45,8 @@ ARCHITECTURES = {
     "phi3-longrope": ("phi3", "batched", LAYERS | LONGROPE),
     "gpt-oss": ("gpt_oss", "batched", LAYERS | WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "deepseek-v3": ("deepseek_v3", "batched", LATENTS | {"q_lora_rank": 24, "n_group": 2, "topk_group": 1}),
+    "deepseek-v3-wide": ("deepseek_v3", "batched", LATENTS | WIDE_LATENTS | {"n_group": 2, "topk_group": 1}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", "batched", LAYERS | EXPERTS | DELTA_NET),
     "mt5": ("mt5", "batched", T5 | {"relative_attention_max_distance": 10, "relative_attention_num_buckets": 8}),
     "bart": ("bart", "generate", BART),
     "granite-mamba": ("granitemoehybrid", "generate", LAYERS | MAMBA),

@@ -6,14 +6,14 @@ import io
 import random
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import torch
 import transformers as hf
 from PIL import Image
 
 from deployments.config import Limits, ModelSettings, Settings
-from deployments.engine import core, generate
-from deployments.engine.sampling.sampler import sample
+from deployments.engine.sampling.sampler import Sampler
 from deployments.families import FAMILIES
 from deployments.media.pipeline import MediaPipeline
 from deployments.protocol import Chat, MediaSource, Request
@@ -47,7 +47,7 @@ async def tuned(worker):
     """Waits until tuning is over, and returns the runner."""
     while worker.info().compiled == "pending":
         await asyncio.sleep(0.05)
-    return worker.engine.batching and worker.engine.batching.runner
+    return worker.loaded.batched and worker.loaded.batched.runner
 
 
 def reference_model(family, source, **options):
@@ -123,23 +123,21 @@ async def tokens_of(worker, prompt, media=(), request=None, **parameters):
 @contextmanager
 def recorded_logits():
     """Every row of logits that reaches the sampler, by the seed of its request."""
-    rows = {}
+    rows, sample = {}, Sampler.sample
 
-    def record(logits, samplers):
-        for row, sampler in zip(logits, samplers, strict=True):
-            rows.setdefault(sampler.seed, []).append(row.float().cpu().clone())
-        return sample(logits, samplers)
+    def record(sampler, logits, slots, *arguments):
+        samples = sample(sampler, logits, slots, *arguments)
+        for row, slot in zip(logits, slots, strict=True):
+            rows.setdefault(sampler._params[slot].seed, []).append(row.float().cpu().clone())
+        return samples
 
-    core.sample = generate.sample = record
-    try:
+    with patch.object(Sampler, "sample", record):
         yield rows
-    finally:
-        core.sample = generate.sample = sample
 
 
 async def assert_parity(worker, model, cases, alone=1):
     """The first cases alone; then all, each arriving once the one before has begun, beside one that is cancelled."""
-    answers = [expected(model, case, worker.rules.vocab_size) for case in cases]
+    answers = [expected(model, case, worker.loaded.decoding.vocab_size) for case in cases]
 
     async def run(index, seed, begun):
         case = cases[index]
@@ -175,7 +173,7 @@ async def assert_parity(worker, model, cases, alone=1):
 
 async def assert_idle(worker):
     async with asyncio.timeout(30):
-        while worker.engine.jobs:
+        while worker.core.num_unfinished:
             await asyncio.sleep(0.01)
-    await asyncio.wrap_future(worker.engine.call(lambda: None))
+    await asyncio.wrap_future(worker.core.call(lambda: None))
     assert worker.load().pages_used == 0

@@ -6,20 +6,20 @@ from deployments.api.conventions import CHAT, COMPLETIONS, HUGGING_FACE
 from deployments.protocol import Request
 from deployments.protocol.errors import ContextTooLong, InvalidRequest
 from deployments.protocol.parameters import Parameters
-from deployments.worker.decoding import Rules, checkpoint_parameters
+from deployments.worker.decoding import DecodingDefaults, checkpoint_parameters
 
 ROUTES = {"huggingface": HUGGING_FACE, "completions": COMPLETIONS, "chat": CHAT}
 
 
 def resolve(asked=(), route="huggingface", defaults=(), checkpoint=(), prompt=10, encoder_decoder=False):
     layers = Parameters(**dict(defaults)), checkpoint_parameters(dict(checkpoint))
-    rules = Rules(*layers, frozenset({2}), 100, context=1000, encoder_decoder=encoder_decoder, new_tokens_limit=995)
-    return rules.resolve(Request("", Parameters(**dict(asked)), ROUTES[route]), prompt)
+    model = DecodingDefaults(*layers, frozenset({2}), 100, 1000, encoder_decoder, new_tokens_limit=995)
+    return model.resolve(Request("", Parameters(**dict(asked)), ROUTES[route]), prompt)
 
 
 def test_the_request_wins_over_defaults_and_those_over_the_checkpoint():
     found = resolve({"top_k": 1}, defaults={"top_k": 2, "top_p": 0.2}, checkpoint={"top_p": 0.3, "min_p": 0.3})
-    assert (found.parameters.top_k, found.parameters.top_p, found.parameters.min_p) == (1, 0.2, 0.3)
+    assert (found.stated.top_k, found.stated.top_p, found.stated.min_p) == (1, 0.2, 0.3)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +54,13 @@ def test_length_of_the_reply(options, length):
     assert resolve(**options).max_new_tokens == length
 
 
+@pytest.mark.parametrize("layer", ["checkpoint", "defaults"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_default_max_length_gives_the_same_reply_length_whatever_the_prompt(layer, route):
+    stated = {layer: {"max_length": 20}}
+    assert {resolve(route=route, prompt=length, **stated).max_new_tokens for length in (1, 19, 20, 21, 500)} == {20}
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -71,6 +78,6 @@ def test_refusals(options, error, words):
 
 
 def test_what_a_checkpoint_states_in_vain_is_warned_of(caplog):
-    assert resolve(checkpoint={"top_p": 7, "guidance_scale": 2, "top_k": 5}).parameters.top_k == 5
+    assert resolve(checkpoint={"top_p": 7, "guidance_scale": 2, "top_k": 5}).stated.top_k == 5
     assert "top_p = 7 is out of range" in caplog.text
     assert "guidance_scale is not supported" in caplog.text

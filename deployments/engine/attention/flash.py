@@ -1,94 +1,71 @@
-"""Attention whose bookkeeping is done on the device, from the step's tensors, so that a graph can capture it."""
+"""Attention through torch's variable-length FlashAttention, which reads the pages in place on a GPU."""
 
 from functools import cached_property
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from deployments.engine.attention.reference import Attention, AttentionOptions, Group
+from deployments.engine.attention.backend import AttentionOptions
+from deployments.engine.attention.reference import PaddedAttention
+from deployments.engine.kv_cache.storage import CacheSpec
 
 _KERNEL_DTYPES = (torch.float16, torch.bfloat16)
 _KERNEL_PAGE = 256
 _WIDEST_HEAD = 256
 
 
-class DeviceAttention(Attention):
-    """Plain attention still. Decoding gathers each history to the width of the page table."""
+class FlashAttention(PaddedAttention):
+    """A layer that the kernel has no form for gathers its history instead."""
 
-    @cached_property
-    def _slots(self) -> torch.Tensor:
-        starts, lengths, tables = (self.step.tensors[name] for name in ("query_starts", "lengths", "tables"))
-        rows = torch.arange(self._tokens, dtype=starts.dtype, device=starts.device)
-        chunks = torch.searchsorted(starts, rows, right=True) - 1
-        positions = (lengths[chunks] - starts[chunks + 1] + rows).long()
-        return torch.stack([tables[chunks, positions // self.pool.page_size].long(), positions % self.pool.page_size])
+    description = "the paged attention kernel"
 
-    @property
-    def _tokens(self) -> int:
-        return self.step.tensors["positions"].shape[-1]
+    @classmethod
+    def unsupported(cls, spec: CacheSpec) -> str | None:
+        return None if any(each.value_width for each in spec.attention.values()) else "it has no form for latents"
 
-    def _group(self, source: bool) -> list[Group]:
-        lengths, tables = self._histories(source)
-        if self._tokens > len(lengths):
-            return super()._group(source)
-        size, last = self.pool.page_size, lengths[:, None].long() - 1
-        keys = torch.arange(tables.shape[1] * size, device=tables.device)
-        positions = keys.minimum(last)
-        slots = torch.stack([tables.gather(1, positions // size).long(), positions % size])
-        return [Group(slice(None), slots, (last - keys)[:, None, None])]
-
-
-class FlashAttention(DeviceAttention):
-    """Reads the pages in place, for every layer that the kernel has a form for."""
-
-    def self_attention(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
+    def attend_to_cache(
+        self, layer: int, queries: torch.Tensor, options: AttentionOptions, source: bool
     ) -> torch.Tensor:
-        if not self._suits(layer, scoring):
-            return super().self_attention(layer, queries, keys, values, scoring)
-        self.pool.write(layer, self._slots, keys, values)
-        return self._flash(layer, queries, scoring, source=False)
-
-    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
-        if not self._suits(layer, scoring):
-            return super().cross_attention(layer, queries, scoring)
-        return self._flash(layer, queries, scoring, source=True)
-
-    def _suits(self, layer: int, scoring: AttentionOptions) -> bool:
-        keys, values = self.pool.keys[layer], self.pool.values[layer]
-        width = keys.shape[3]
-        return (
-            keys.dtype in _KERNEL_DTYPES
-            and self.pool.page_size % _KERNEL_PAGE == 0
-            and width == values.shape[3] <= _WIDEST_HEAD
-            and width % 8 == 0
-            and not scoring.softcap
-            and scoring.sinks is None
-            and scoring.bias is None
-        )
-
-    @cached_property
-    def _key_starts(self) -> dict[bool, torch.Tensor]:
-        sides = (False, True) if "source_lengths" in self.step.tensors else (False,)
-        totals = {source: self._histories(source)[0].cumsum(0, dtype=torch.int32) for source in sides}
-        return {source: torch.nn.functional.pad(total, (1, 0)) for source, total in totals.items()}
-
-    def _flash(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions, source: bool) -> torch.Tensor:
+        if not self._suits(layer, options):
+            return super().attend_to_cache(layer, queries, options, source)
         device = queries.device  # over several cards, not that of the step's tensors
-        lengths, tables = self._histories(source)
+        lengths, tables = self.inputs.history(source)
         result = varlen_attn(
             queries.contiguous(),
-            self.pool.keys[layer],
-            self.pool.values[layer],
-            self.step.tensors["query_starts"].to(device),
+            self.cache.keys[layer],
+            self.cache.values[layer],
+            self.inputs.query_starts.to(device),
             self._key_starts[source].to(device),
-            max(chunk.size for chunk in self.step.chunks),
-            tables.shape[1] * self.pool.page_size,
-            scale=scoring.scale,
-            window_size=(-1, -1) if source else ((scoring.window or 0) - 1, 0),
-            enable_gqa=queries.shape[1] != self.pool.keys[layer].shape[2],
+            self._longest_chunk,
+            tables.shape[1] * self.cache.page_size,
+            scale=options.scale,
+            window_size=(-1, -1) if source else ((options.window or 0) - 1, 0),
+            enable_gqa=queries.shape[1] != self.cache.keys[layer].shape[2],
             seqused_k=lengths.to(device),
             block_table=tables.to(device),
         )
         assert isinstance(result, torch.Tensor)
         return result
+
+    def _suits(self, layer: int, options: AttentionOptions) -> bool:
+        keys, values = self.cache.keys[layer], self.cache.values[layer]
+        width = keys.shape[3]
+        return (
+            keys.dtype in _KERNEL_DTYPES
+            and self.cache.page_size % _KERNEL_PAGE == 0
+            and width == values.shape[3] <= _WIDEST_HEAD
+            and width % 8 == 0
+            and not options.softcap
+            and options.sinks is None
+            and options.bias is None
+        )
+
+    @cached_property
+    def _longest_chunk(self) -> int:
+        return max(self.inputs.sizes.query_lens)
+
+    @cached_property
+    def _key_starts(self) -> dict[bool, torch.Tensor]:
+        sides = (False,) if self.inputs.source_lens is None else (False, True)
+        totals = {source: self.inputs.history(source)[0].cumsum(0, dtype=torch.int32) for source in sides}
+        return {source: torch.nn.functional.pad(total, (1, 0)) for source, total in totals.items()}

@@ -1,154 +1,115 @@
-"""Attention over the pool in plain PyTorch: right on every device, and what the tuned kinds are checked against."""
+"""Attention in plain PyTorch: right on every device, and what the other back ends are checked against."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
 
-import numpy as np
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 
+from deployments.engine.attention.backend import AttentionBackend, AttentionOptions
+from deployments.engine.attention.gather import Group, attend, groups_by_length, padded_group
 from deployments.engine.kv_cache.storage import KVCache
-from deployments.engine.sequence import Chunk
-from deployments.engine.step import Step
+from deployments.engine.step_inputs import StepInputs
 
 
-@dataclass(frozen=True)
-class AttentionOptions:
-    """How a layer turns queries and keys into weights."""
+class ReferenceAttention(AttentionBackend):
+    description = "plain attention"
 
-    scale: float
-    window: int | None = None  # a token sees this many tokens, itself among them
-    softcap: float | None = None
-    sinks: torch.Tensor | None = None  # [heads]: a score that takes weight and gives no value
-    bias: torch.Tensor | None = None  # [heads, distances]: added by distance; the last stands for all beyond it
-
-
-@dataclass(frozen=True)
-class Group:
-    """Neighbouring chunks of one size, which attend in one call."""
-
-    rows: slice  # of the packed row
-    slots: torch.Tensor  # [2, chunks, keys]; a shorter history is padded with its own last slot
-    distances: torch.Tensor  # [chunks, 1, queries, keys]: how far back a key lies; negative if it must not be seen
-
-    def gather(self, pages: torch.Tensor) -> torch.Tensor:
-        """[chunks, heads, keys, width]"""
-        page, row = self.slots.to(pages.device)
-        return pages[page, row].transpose(1, 2)
-
-    def select(self, queries: torch.Tensor) -> torch.Tensor:
-        """[tokens, heads, width] to [chunks, heads, queries, width]"""
-        return queries[self.rows].unflatten(0, (self.slots.shape[1], -1)).transpose(1, 2)
-
-
-class Attention:
-    """Serves every layer of one step. Queries, keys, values and results are [tokens, heads, width]."""
-
-    def __init__(self, pool: KVCache, step: Step) -> None:
-        self.pool = pool
-        self.step = step
+    def __init__(self, cache: KVCache, inputs: StepInputs) -> None:
+        super().__init__(cache, inputs)
+        self._groups: dict[bool, list[Group]] = {}
 
     def self_attention(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: AttentionOptions
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, options: AttentionOptions
     ) -> torch.Tensor:
-        """Stores the new keys and values; each token then attends to its own sequence up to itself."""
-        return self._attend(self.store(layer, keys, values), layer, queries, scoring)
+        self.cache.write(layer, self.slot_mapping, keys, values)
+        return self.attend_to_cache(layer, queries, options, source=False)
 
-    def cross_attention(self, layer: int, queries: torch.Tensor, scoring: AttentionOptions) -> torch.Tensor:
-        """Each token attends to all of its sequence's source."""
-        return self._attend(self._source_groups, layer, queries, scoring)
+    def cross_attention(self, layer: int, queries: torch.Tensor, options: AttentionOptions) -> torch.Tensor:
+        return self.attend_to_cache(layer, queries, options, source=True)
 
-    def store(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> list[Group]:
-        """The first half of `own`, for a family that attends in a way of its own."""
-        self.pool.write(layer, self._slots, keys, values)
-        return self._groups
-
-    @cached_property
-    def _slots(self) -> torch.Tensor:
-        chunks = self.step.chunks
-        slots = [self.pool.slots(chunk.sequence.pages, np.arange(chunk.start, chunk.stop)) for chunk in chunks]
-        return self._tensor(np.concatenate(slots, axis=1))
-
-    @cached_property
-    def _groups(self) -> list[Group]:
-        return self._group(source=False)
-
-    @cached_property
-    def _source_groups(self) -> list[Group]:
-        return self._group(source=True)
-
-    def _attend(
-        self, groups: list[Group], layer: int, queries: torch.Tensor, scoring: AttentionOptions
+    def latent_attention(
+        self, layer: int, queries: torch.Tensor, latents: torch.Tensor, value_width: int, options: AttentionOptions
     ) -> torch.Tensor:
-        keys, values = self.pool.keys[layer], self.pool.values[layer]
-        return torch.cat(
-            [attend(each.select(queries), each.gather(keys), each.gather(values), each, scoring) for each in groups]
+        self.cache.write(layer, self.slot_mapping, latents, None)
+        results = []
+        for group in self._cached_groups(source=False):
+            # torch's fused kernels need values as wide as the keys, so the surplus is dropped only afterwards.
+            history = group.gather(self.cache.keys[layer])
+            results.append(attend(group.select(queries), history, history, group, options)[..., :value_width])
+        return torch.cat(results)
+
+    def causal_conv(self, layer: int, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        states, results = self.cache.conv_states[layer], []
+        for slots, (batch,) in self._equal_chunks(inputs):
+            joined = torch.cat([states[slots], batch], dim=1)
+            states[slots] = joined[:, batch.shape[1] :]
+            convolved = torch.nn.functional.conv1d(joined.transpose(1, 2), weight, groups=len(weight))
+            results.append(convolved.transpose(1, 2).flatten(0, 1))
+        return torch.cat(results)
+
+    def gated_delta_rule(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        log_decay: torch.Tensor,
+        beta: torch.Tensor,
+    ) -> torch.Tensor:
+        # These two call flash-linear-attention's kernels where that is installed and the model is on a GPU.
+        from transformers.models.qwen3_5.modeling_qwen3_5 import (
+            torch_chunk_gated_delta_rule,
+            torch_recurrent_gated_delta_rule,
         )
 
-    def _group(self, source: bool) -> list[Group]:
-        def length(chunk: Chunk) -> int:
-            return len(chunk.sequence.source) if source else chunk.stop
+        states, results = self.cache.delta_states[layer], []
+        for slots, (*qkv, g, b) in self._equal_chunks(queries, keys, values, log_decay, beta):
+            rule = torch_recurrent_gated_delta_rule if g.shape[1] == 1 else torch_chunk_gated_delta_rule
+            result, states[slots] = rule(
+                *qkv, g=g, beta=b, initial_state=states[slots], output_final_state=True, use_qk_l2norm_in_kernel=True
+            )
+            results.append(result.flatten(0, 1))
+        return torch.cat(results)
 
-        groups, first = [], 0
-        # Histories within a factor of four go together, so that one long sequence does not pad all the others.
-        for (size, _), members in groupby(self.step.chunks, lambda c: (c.size, max(length(c), 255).bit_length() // 2)):
-            chunks = list(members)
-            keys = np.arange(max(map(length, chunks)))
-            slots, distances = [], []
-            for chunk in chunks:
-                pages = chunk.sequence.source_pages if source else chunk.sequence.pages
-                slots.append(self.pool.slots(pages, np.minimum(keys, length(chunk) - 1)))
-                queries = np.full(size, length(chunk) - 1) if source else np.arange(chunk.start, chunk.stop)
-                distances.append(queries[None, :, None].astype(np.int32) - keys.astype(np.int32))
-            rows = slice(first, first := first + size * len(chunks))
-            groups.append(Group(rows, self._tensor(np.stack(slots, axis=1)), self._tensor(np.stack(distances))))
-        return groups
+    @cached_property
+    def slot_mapping(self) -> torch.Tensor:
+        """[2, tokens]: the page that each new token is stored in, and its row there."""
+        starts, page_size = self.inputs.query_starts, self.cache.page_size
+        rows = torch.arange(self.inputs.num_tokens, dtype=starts.dtype, device=starts.device)
+        chunks = torch.searchsorted(starts, rows, right=True) - 1
+        positions = (self.inputs.seq_lens[chunks] - starts[chunks + 1] + rows).long()
+        return torch.stack([self.inputs.block_tables[chunks, positions // page_size].long(), positions % page_size])
 
-    def _histories(self, source: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        side = "source_" if source else ""
-        return self.step.tensors[f"{side}lengths"], self.step.tensors[f"{side}tables"]
+    def attend_to_cache(
+        self, layer: int, queries: torch.Tensor, options: AttentionOptions, source: bool
+    ) -> torch.Tensor:
+        keys, values = self.cache.keys[layer], self.cache.values[layer]
+        groups = self._cached_groups(source)
+        return torch.cat([attend(g.select(queries), g.gather(keys), g.gather(values), g, options) for g in groups])
 
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.step.tensors["lengths"].device)
+    def groups(self, source: bool) -> list[Group]:
+        return groups_by_length(self.inputs, self.cache.page_size, source)
 
+    def _cached_groups(self, source: bool) -> list[Group]:
+        if source not in self._groups:
+            self._groups[source] = self.groups(source)
+        return self._groups[source]
 
-def attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, group: Group, scoring: AttentionOptions
-) -> torch.Tensor:
-    """[chunks, heads, tokens, width] in; [the group's tokens, heads, width] out."""
-    chunks, heads, size, width = queries.shape
-    distances = group.distances.to(queries.device)
-    mask = distances >= 0
-    if scoring.window:
-        mask = mask & (distances < scoring.window)
-    if scoring.bias is not None:
-        bias = scoring.bias.to(queries.device)[:, distances[:, 0].clamp(0, scoring.bias.shape[1] - 1)]
-        mask = bias.transpose(0, 1).masked_fill(~mask, -torch.inf)
-    if scoring.softcap or scoring.sinks is not None:
-        result = _attend_by_hand(queries, keys, values, mask, scoring)
-    elif size == 1 and scoring.bias is None:  # heads that share keys become rows, so the keys are read once
-        rows = queries.reshape(chunks, keys.shape[1], -1, width)
-        result = scaled_dot_product_attention(rows, keys, values, mask, scale=scoring.scale)
-    else:
-        keys, values = (_repeat(tensor, heads) for tensor in (keys, values))
-        result = scaled_dot_product_attention(queries, keys, values, mask, scale=scoring.scale)
-    return result.reshape(chunks, heads, size, -1).transpose(1, 2).flatten(0, 1)
+    def _equal_chunks(self, *tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, list[torch.Tensor]]]:
+        """For each run of chunks of one size: their slots, and their part of each tensor as [chunks, size, ...]."""
+        chunk = row = 0
+        for size, members in groupby(self.inputs.sizes.query_lens):
+            count = len(list(members))
+            slots = self.inputs.slots[chunk : chunk + count].to(tensors[0].device)
+            yield slots, [each[row : row + count * size].unflatten(0, (count, size)) for each in tensors]
+            chunk, row = chunk + count, row + count * size
 
 
-def _attend_by_hand(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor, scoring: AttentionOptions
-) -> torch.Tensor:
-    heads = queries.shape[1]
-    scores = (queries @ _repeat(keys, heads).transpose(2, 3)).float() * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
-    scores = scores.masked_fill(~visible, -torch.inf)
-    total = scores.logsumexp(-1, keepdim=True)
-    if scoring.sinks is not None:
-        total = total.logaddexp(scoring.sinks.float()[:, None, None])
-    return (scores - total).exp().to(values.dtype) @ _repeat(values, heads)
+class PaddedAttention(ReferenceAttention):
+    """For CUDA graphs: in a step that only decodes, no shape depends on the sequences' lengths."""
 
-
-def _repeat(tensor: torch.Tensor, heads: int) -> torch.Tensor:
-    return tensor if tensor.shape[1] == heads else tensor.repeat_interleave(heads // tensor.shape[1], dim=1)
+    def groups(self, source: bool) -> list[Group]:
+        if self.inputs.num_tokens > len(self.inputs.slots):
+            return super().groups(source)
+        return [padded_group(self.inputs, self.cache.page_size, source)]

@@ -10,7 +10,7 @@
 #include "vectors.h"
 
 constexpr int KEY_BLOCK = 64;
-constexpr int WIDEST_HEAD = 512;
+constexpr int WIDEST_HEAD = 1024;
 constexpr int SUMS = 8;  // kept in registers at once; a head's width is a multiple of this
 
 struct Heads {  // [outer, heads, width] or [pages, heads, page size, width]
@@ -133,13 +133,13 @@ struct PagedAttention {
   }
 
   // Copies the step's new keys or values into their sequences' pages.
-  void store(const Heads& fresh, const Heads& pool, int chunks, int heads) const {
+  void store(const Heads& fresh, const Heads& pages, int chunks, int heads) const {
     for (int chunk = 0; chunk < chunks; chunk++) {
       for (int token = query_starts[chunk]; token < query_starts[chunk + 1]; token++) {
         const int position = lengths[chunk] - (query_starts[chunk + 1] - token);
         const int page = tables[chunk * table_width + position / page_size];
         for (int head = 0; head < heads; head++) {
-          std::copy_n(fresh.at(token, head), fresh.width, pool.at(page, head, position % page_size));
+          std::copy_n(fresh.at(token, head), fresh.width, pages.at(page, head, position % page_size));
         }
       }
     }

@@ -30,9 +30,9 @@ class Builder:
     def __init__(self, stopped: threading.Event) -> None:
         self._stopped = stopped
 
-    def cached(self, name: str, recipe: bytes, build: Callable[[Path], None]) -> Path:
-        """The file that `build` writes. `recipe` is all that it depends on, besides torch and the processor."""
-        key = blake2b(recipe + f"{torch.__version__} {_processor()}".encode(), digest_size=12).hexdigest()
+    def cached(self, name: str, inputs: bytes, build: Callable[[Path], None]) -> Path:
+        """The file that `build` writes. `inputs` is all that it depends on, besides torch and the processor."""
+        key = blake2b(inputs + f"{torch.__version__} {_processor()}".encode(), digest_size=12).hexdigest()
         target = cached_assets_path("modelyard", "cpu", "builds") / f"{key}-{name}"
         lock = FileLock(target.with_name(f"{name}.lock"))  # replicas that share the cache build one at a time
         while not target.exists():

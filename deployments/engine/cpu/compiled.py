@@ -1,5 +1,6 @@
 """A whole step as one native function, which spares a small model most of its time per token."""
 
+import inspect
 import json
 import pickle
 import sys
@@ -11,75 +12,74 @@ import torch
 import transformers
 
 import deployments
-from deployments.engine import self_check
+from deployments.engine import self_check, step_inputs
+from deployments.engine.architecture import Architecture
+from deployments.engine.attention import native
+from deployments.engine.cpu import kernels, linear, packing
 from deployments.engine.cpu.builds import Builder, compiler
-from deployments.engine.cpu.linear import PackedLinear
-from deployments.engine.runner import Runner
-from deployments.engine.sequence import Chunk
-from deployments.engine.step import Step
+from deployments.engine.runner import ModelRunner
 
-Layout = dict[str, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
+Layout = dict[Any, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
 _PACKAGE = Path(deployments.__file__).parent
-# What shapes the compiled step, besides the runner's own modules.
-_TRACED = ("../attention/reference.py", "../attention/native.py", "linear.py", "operators.cpp", "tracing.py")
+_TRACER = Path(__file__).with_name("tracing.py")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class StepSignature:
     """All that the compiler needs. It holds no weight, so fine-tunes of one model share the result."""
 
-    runner: type[Runner]
-    model: Any
+    architecture: type[Architecture]
+    model: Any  # its class
     config: Any
-    packed: dict[str, tuple[int, ...]]  # each PackedLinear's out and in features
-    step: Layout
+    inputs: Layout
     weights: Layout
-    keys: Layout
-    values: Layout
+    cache: list[Layout]  # for each field of KVCache
 
     @classmethod
-    def of(cls, runner: Runner) -> "Blueprint":
-        model = runner.model
-        step = runner.step([Chunk(self_check.sample_sequences(runner, runner.pool.page_size)[0], 0, 1)])
-        packed = {name: tuple(m.weight.shape) for name, m in model.named_modules() if isinstance(m, PackedLinear)}
-        keys, values = (  # of one page, since the size of the pool does not matter
-            _layout({layer: pages[:1] for layer, pages in pool.items()})
-            for pool in (runner.pool.keys, runner.pool.values)
-        )
-        weights = _layout(_weights(model))
-        return cls(type(runner), type(model), model.config, packed, _layout(step.tensors), weights, keys, values)
+    def of(cls, runner: ModelRunner) -> "StepSignature":
+        model = runner.architecture.model
+        inputs = _layout(self_check.example_inputs(runner).tensors())
+        # Of one page or slot, since the size of the cache does not matter.
+        cache = [_layout({layer: tensor[:1] for layer, tensor in part.items()}) for part in runner.cache]
+        return cls(type(runner.architecture), type(model), model.config, inputs, _layout(_weights(model)), cache)
 
-    def recipe(self) -> bytes:
+    def cache_key(self) -> bytes:
+        """Besides the signature, it holds all our code that shapes the compiled step."""
         config = {key: value for key, value in self.config.to_dict().items() if key != "_name_or_path"}
         described = json.dumps([transformers.__version__, vars(self) | {"config": config}], default=str, sort_keys=True)
-        traced = [sys.modules[each.__module__].__file__ for each in self.runner.__mro__ if each is not object]
-        traced += [str(Path(__file__).parent / name) for name in _TRACED]
-        return described.encode() + b"".join(Path(str(source)).read_bytes() for source in traced)
+        traced: list[Any] = [*self.architecture.__mro__[:-1], step_inputs, native, kernels, linear, packing]
+        sources = [*(Path(inspect.getfile(each)) for each in traced), kernels.OPERATORS, _TRACER]
+        return described.encode() + b"".join(source.read_bytes() for source in sources)
 
 
-def build_step(builder: Builder, blueprint: Blueprint, kernels: Path) -> Path:
+def build_step(builder: Builder, signature: StepSignature, library: Path) -> Path:
     def build(target: Path) -> None:
-        plan = target.with_name("blueprint.pickle")
-        plan.write_bytes(pickle.dumps(blueprint))
+        plan = target.with_name("signature.pickle")
+        plan.write_bytes(pickle.dumps(signature))
         environment = {
             "CXX": compiler(),
             "PYTHONPATH": ":".join([str(_PACKAGE.parent), *sys.path]),
             "TORCHINDUCTOR_CACHE_DIR": str(target.parent),
             "CUDA_VISIBLE_DEVICES": "",
         }
-        command = [sys.executable, "-m", "deployments.engine.cpu.tracing", str(plan), str(kernels), str(target)]
+        command = [sys.executable, "-m", "deployments.engine.cpu.tracing", str(plan), str(library), str(target)]
         builder.run(command, environment, idle=True)
 
-    return builder.cached("step.pt2", blueprint.recipe(), build)
+    return builder.cached("step.pt2", signature.cache_key(), build)
 
 
-class CompiledStep:
-    def __init__(self, package: Path, runner: Runner) -> None:
-        fixed = [*_weights(runner.model).values(), *runner.pool.keys.values(), *runner.pool.values.values()]
+class CompiledExecutor:
+    """Supports float32 models whose layers are packed, and whose code does not branch on a tensor's values."""
+
+    backend = native.NativeAttention
+
+    def __init__(self, package: Path, runner: ModelRunner) -> None:
+        cache = [tensor for part in runner.cache for tensor in part.values()]
+        fixed = [*_weights(runner.architecture.model).values(), *cache]
         self._run = torch.classes.modelyard.CompiledStep(str(package), fixed).run
 
-    def __call__(self, step: Step) -> torch.Tensor:
-        return self._run(list(step.tensors.values()), step.tensors["positions"].shape[-1])
+    def __call__(self, inputs: step_inputs.StepInputs) -> torch.Tensor:
+        return self._run(list(inputs.tensors().values()), inputs.num_tokens)
 
 
 def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -9,6 +9,7 @@ import torch
 from deployments.engine.cpu.builds import Builder, compiler
 
 _HERE = Path(__file__).parent
+OPERATORS = _HERE / "operators.cpp"
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
 
@@ -16,7 +17,7 @@ _FLAGS = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"
 def build_kernels(builder: Builder) -> Path:
     def build(target: Path) -> None:
         paths = [f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-        builder.run([compiler(), *_FLAGS, str(_HERE / "operators.cpp"), *paths, "-o", str(target)])
+        builder.run([compiler(), *_FLAGS, str(OPERATORS), *paths, "-o", str(target)])
 
     sources = sorted([*_HERE.glob("*.h"), *_HERE.glob("*.cpp"), Path(__file__)])
     return builder.cached("kernels.so", b"".join(source.read_bytes() for source in sources), build)
@@ -35,6 +36,18 @@ def describe_kernels() -> None:
     def _(inputs: torch.Tensor, weights: torch.Tensor, scales: Any, bias: Any, features: int) -> torch.Tensor:
         return inputs.new_empty(*inputs.shape[:-1], features)
 
+    @torch.library.register_fake("modelyard::grouped_linear")
+    def _(inputs: torch.Tensor, weights: torch.Tensor, bias: Any, groups: Any, features: int) -> torch.Tensor:
+        return inputs.new_empty(inputs.shape[0], weights.shape[0] if groups is None else groups.shape[1], features)
+
     @torch.library.register_fake("modelyard::attend")
-    def _(queries: torch.Tensor, keys: Any, values: Any, key_pool: Any, value_pool: Any, *_: Any) -> torch.Tensor:
-        return queries.new_empty(*queries.shape[:2], value_pool.shape[3])
+    def _(queries: torch.Tensor, keys: Any, values: Any, key_pages: Any, value_pages: Any, width: int, *_: Any) -> Any:
+        return queries.new_empty(*queries.shape[:2], width)
+
+    @torch.library.register_fake("modelyard::causal_conv")
+    def _(inputs: torch.Tensor, *_: Any) -> torch.Tensor:
+        return inputs.new_empty(inputs.shape)
+
+    @torch.library.register_fake("modelyard::gated_delta_rule")
+    def _(queries: Any, keys: Any, values: torch.Tensor, *_: Any) -> torch.Tensor:
+        return values.new_empty(values.shape)

@@ -20,6 +20,8 @@ struct Product {
   const float* bias;
   float* outputs;
   int64_t rows, depth, features;
+  // If not null: for each row of the product, the row of `inputs` that it reads and the row of `outputs` that it fills.
+  const int32_t *input_rows = nullptr, *output_rows = nullptr;
 
   // The panels come in pairs, and each thread has a range of them.
   void run(int64_t first_pair, int64_t last_pair) const {
@@ -71,7 +73,8 @@ struct Product {
   __attribute__((noinline)) void tile(int64_t row, int64_t panel, const char* ahead, int64_t stride) const {
     Floats sums[ROWS][2 * PANELS] = {};
     const int64_t length = depth;
-    const float* input = inputs + row * length;
+    const float* input[ROWS];
+    UNROLL for (int r = 0; r < ROWS; r++) input[r] = inputs + (input_rows ? input_rows[row + r] : row + r) * length;
     const Stored* weight = weights + panel * length * PANEL;
 #pragma GCC unroll 2
     for (int64_t k = 0; k < length; k++, ahead += stride) {
@@ -80,7 +83,7 @@ struct Product {
         Floats left, right;
         unpack(weight + (p * length + k) * PANEL, left, right);
         UNROLL for (int r = 0; r < ROWS; r++) {
-          const float value = input[r * length + k];
+          const float value = input[r][k];
           sums[r][2 * p] += value * left;
           sums[r][2 * p + 1] += value * right;
         }
@@ -92,7 +95,7 @@ struct Product {
   }
 
   INLINE void store(int64_t row, int64_t feature, Floats sum) const {
-    float* output = outputs + row * features;
+    float* output = outputs + (output_rows ? output_rows[row] : row) * features;
     if (feature + LANES > features) return store_some(output, feature, sum);
     if (scales) sum *= load(scales + feature);
     if (bias) sum += load(bias + feature);

@@ -20,26 +20,70 @@ class PackedLinear(StoredLinear):
         return panels.transpose(1, 2).flatten(0, 1)[: self.out_features]
 
 
+class PackedGroupedLinear(torch.nn.Module):
+    """Several matrices of one shape, such as experts or heads, of which each row of the input names one."""
+
+    stored: torch.Tensor  # [groups, panels, in_features, panel width]
+    bias: torch.Tensor | None  # [groups, out_features]
+
+    def __init__(self, stored: torch.Tensor, bias: torch.Tensor | None, out_features: int) -> None:
+        super().__init__()
+        self.out_features = out_features
+        self.register_buffer("stored", stored)
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+    def forward(self, inputs: torch.Tensor, groups: torch.Tensor | None = None) -> torch.Tensor:
+        """[tokens, k, out_features], from inputs [tokens, k, in_features] and their groups [tokens, k].
+
+        Inputs of [tokens, in_features] go through each of their token's k groups. Without `groups`, a token's k-th
+        input goes through the k-th matrix.
+        """
+        return torch.ops.modelyard.grouped_linear.default(inputs, self.stored, self.bias, groups, self.out_features)
+
+
 def pack(layer: Any) -> PackedLinear:
     """Raises ArithmeticError if the kernel does not give the layer's own results."""
-    matrix, width = _narrowest(matrix_of(layer)), torch.ops.modelyard.panel_width()
-    padded = torch.nn.functional.pad(matrix, (0, 0, 0, gap)) if (gap := -len(matrix) % (2 * width)) else matrix
-    if matrix.dtype == torch.bfloat16:  # a feature from each half of the panel shares 32 bits with its partner
-        panels = padded.unflatten(0, (-1, 2, width // 2)).permute(0, 3, 2, 1).flatten(2)
-    else:
-        panels = padded.unflatten(0, (-1, width)).transpose(1, 2)
+    matrix = matrix_of(layer)
     like = torch.empty(()).expand(matrix.shape)
-    packed = PackedLinear(panels.contiguous(), getattr(layer, "scales", None), layer.bias, like)
-    inputs = torch.randn(3, packed.in_features, generator=torch.Generator().manual_seed(0))
-    expected = layer(inputs)
-    if not (packed(inputs) - expected).norm() <= 1e-4 * expected.norm():
-        raise ArithmeticError("the linear kernel does not agree with torch")
+    packed = PackedLinear(_panels(matrix.to(_narrowest(matrix))), getattr(layer, "scales", None), layer.bias, like)
+    if not matrix.is_meta:
+        inputs = _random(3, packed.in_features)
+        _check(packed(inputs), layer(inputs))
     return packed
 
 
-def _narrowest(matrix: torch.Tensor) -> torch.Tensor:
-    """In 16 bits if that loses nothing, as when the checkpoint has no more. Decoding is bound by the bytes it reads."""
-    for dtype in (torch.bfloat16, torch.float16) if matrix.is_floating_point() else ():
-        if all(torch.equal(rows.to(dtype).float(), rows) for rows in matrix.split(256)):
-            return matrix.to(dtype)
-    return matrix
+def pack_groups(matrices: torch.Tensor, bias: torch.Tensor | None = None) -> PackedGroupedLinear:
+    """matrices: [groups, out_features, in_features]. Raises ArithmeticError as `pack` does."""
+    dtype = _narrowest(matrices)
+    packed = PackedGroupedLinear(torch.stack([_panels(each.to(dtype)) for each in matrices]), bias, matrices.shape[1])
+    if not matrices.is_meta:
+        inputs = _random(3, len(matrices), matrices.shape[2])
+        _check(packed(inputs), torch.einsum("tgi,goi->tgo", inputs, matrices) + (0 if bias is None else bias))
+    return packed
+
+
+def _panels(matrix: torch.Tensor) -> torch.Tensor:
+    width = torch.ops.modelyard.panel_width()
+    padded = torch.nn.functional.pad(matrix, (0, 0, 0, gap)) if (gap := -len(matrix) % (2 * width)) else matrix
+    if matrix.dtype == torch.bfloat16:  # a feature from each half of the panel shares 32 bits with its partner
+        return padded.unflatten(0, (-1, 2, width // 2)).permute(0, 3, 2, 1).flatten(2).contiguous()
+    return padded.unflatten(0, (-1, width)).transpose(1, 2).contiguous()
+
+
+def _narrowest(weights: torch.Tensor) -> torch.dtype:
+    """16 bits if that loses nothing, as when the checkpoint has no more. Decoding is bound by the bytes it reads."""
+    if weights.is_floating_point() and not weights.is_meta:
+        parts = weights.split(256 if weights.ndim == 2 else 1)
+        for dtype in (torch.bfloat16, torch.float16):
+            if all(torch.equal(part.to(dtype).float(), part) for part in parts):
+                return dtype
+    return weights.dtype
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
+def _check(results: torch.Tensor, expected: torch.Tensor) -> None:
+    if not (results - expected).norm() <= 1e-4 * expected.norm():
+        raise ArithmeticError("the linear kernel does not agree with torch")

@@ -3,11 +3,14 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include <numeric>
 #include <vector>
 
 #include "attention.h"
 #include "team.h"
 #include "linear.h"
+#include "quantile.h"
+#include "recurrent.h"
 #include "step.h"
 
 namespace {
@@ -20,6 +23,16 @@ const float* numbers(Optional tensor) {
   return tensor ? tensor->const_data_ptr<float>() : nullptr;
 }
 
+// Calls `use` with a pointer to the weights, in the type that they are stored in.
+void with_stored(const Tensor& weights, auto use) {
+  switch (weights.scalar_type()) {
+    case at::kBFloat16: return use(weights.const_data_ptr<c10::BFloat16>());
+    case at::kHalf: return use(weights.const_data_ptr<c10::Half>());
+    case at::kChar: return use(weights.const_data_ptr<int8_t>());
+    default: return use(weights.const_data_ptr<float>());
+  }
+}
+
 Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optional bias, int64_t features) {
   const int64_t pairs = weights.size(0) / 2, depth = weights.size(1);
   TORCH_CHECK(weights.is_contiguous() && weights.size(2) == PANEL && features <= 2 * pairs * PANEL);
@@ -28,19 +41,55 @@ Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optio
   at::DimVector shape(inputs.sizes());
   shape.back() = features;
   Tensor outputs = at::empty(shape, inputs.options());
-  auto multiply = [&]<typename Stored>(const Stored* stored) {
+  with_stored(weights, [&]<typename Stored>(const Stored* stored) {
     const Product<Stored> product{
         numbers(inputs), stored, numbers(scales), numbers(bias), outputs.data_ptr<float>(),
         inputs.numel() / depth, depth, features};
     const int parts = product.rows ? std::min<int64_t>(at::get_num_threads(), pairs) : 0;
     ThreadTeam::share(parts, [&](int part) { product.run(pairs * part / parts, pairs * (part + 1) / parts); });
-  };
-  switch (weights.scalar_type()) {
-    case at::kBFloat16: multiply(weights.const_data_ptr<c10::BFloat16>()); break;
-    case at::kHalf: multiply(weights.const_data_ptr<c10::Half>()); break;
-    case at::kChar: multiply(weights.const_data_ptr<int8_t>()); break;
-    default: multiply(weights.const_data_ptr<float>());
+  });
+  return outputs;
+}
+
+// Sorts the rows by group, so that each group's weights are read once. PackedGroupedLinear describes the shapes.
+Tensor grouped_linear(const Tensor& given, const Tensor& weights, Optional bias, Optional chosen, int64_t features) {
+  const int64_t count = weights.size(0), pairs = weights.size(1) / 2, depth = weights.size(2);
+  const int64_t tokens = given.size(0), k = chosen ? chosen->size(1) : count;
+  TORCH_CHECK(weights.is_contiguous() && weights.size(3) == PANEL && features <= 2 * pairs * PANEL);
+  TORCH_CHECK(given.size(-1) == depth && (given.dim() == 2 || given.size(1) == k));
+  TORCH_CHECK(!chosen || chosen->size(0) == tokens);
+  const Tensor inputs = given.contiguous(), listed = chosen ? chosen->contiguous() : Tensor();
+  const int64_t* groups = chosen ? listed.const_data_ptr<int64_t>() : nullptr;
+  auto group_of = [&](int64_t row) { return groups ? groups[row] : row % k; };
+
+  std::vector<int32_t> starts(count + 1), input_rows(tokens * k), output_rows(tokens * k), used;
+  for (int64_t row = 0; row < tokens * k; row++) {
+    TORCH_CHECK(0 <= group_of(row) && group_of(row) < count, "there is no group ", group_of(row));
+    if (!starts[group_of(row) + 1]++) used.push_back(group_of(row));
   }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<int32_t> next(starts);
+  for (int64_t row = 0; row < tokens * k; row++) {
+    const int32_t place = next[group_of(row)]++;
+    input_rows[place] = inputs.dim() == 2 ? row / k : row;
+    output_rows[place] = row;
+  }
+
+  Tensor outputs = at::empty({tokens, k, features}, inputs.options());
+  const float *values = numbers(inputs), *biases = numbers(bias);
+  float* results = outputs.data_ptr<float>();
+  // Few groups are each split among the threads; of many, each is a task.
+  const int threads = at::get_num_threads();
+  const int parts = used.size() >= 8u * threads ? 1 : std::min<int64_t>(threads, pairs);
+  with_stored(weights, [&]<typename Stored>(const Stored* stored) {
+    ThreadTeam::share(used.size() * parts, [&](int task) {
+      const int64_t group = used[task / parts], part = task % parts, first = starts[group];
+      const Product<Stored> product{
+          values, stored + group * 2 * pairs * depth * PANEL, nullptr, biases ? biases + group * features : nullptr,
+          results, starts[group + 1] - first, depth, features, &input_rows[first], &output_rows[first]};
+      product.run(pairs * part / parts, pairs * (part + 1) / parts);
+    });
+  });
   return outputs;
 }
 
@@ -52,23 +101,23 @@ Heads heads_of(const Tensor& tensor) {
   return {tensor.data_ptr<float>(), tensor.stride(0), tensor.stride(1), tensor.stride(-2), tensor.size(-1)};
 }
 
-// Without new keys and values, every token sees all of its sequence: that is cross-attention.
-Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor& key_pool, const Tensor& value_pool,
-              const Tensor& query_starts, const Tensor& lengths, const Tensor& tables, double scale, int64_t window,
-              double softcap, Optional sinks, Optional bias) {
+// Without new keys, every token sees all of its sequence: that is cross-attention. Without pages of values, the values
+// are the first features of the keys: that is latent attention.
+Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor& key_pages, Optional value_pages,
+              int64_t value_width, const Tensor& query_starts, const Tensor& lengths, const Tensor& tables,
+              double scale, int64_t window, double softcap, Optional sinks, Optional bias) {
   TORCH_CHECK(query_starts.is_contiguous() && lengths.is_contiguous() && tables.is_contiguous());
   const Tensor queries = dense_rows(given);
-  const int chunks = lengths.size(0), key_heads = key_pool.size(1);
-  Tensor outputs = at::empty({queries.size(0), queries.size(1), value_pool.size(3)}, queries.options());
+  const int chunks = lengths.size(0), key_heads = key_pages.size(1);
+  Tensor outputs = at::empty({queries.size(0), queries.size(1), value_width}, queries.options());
   const PagedAttention attention{
-      heads_of(queries), heads_of(key_pool), heads_of(value_pool), heads_of(outputs),
-      query_starts.const_data_ptr<int32_t>(), lengths.const_data_ptr<int32_t>(), tables.const_data_ptr<int32_t>(),
-      tables.size(1), key_pool.size(2), queries.size(1) / key_heads, keys.has_value(), float(scale), float(softcap),
-      int(window), numbers(sinks), numbers(bias), bias ? int(bias->size(1)) : 0};
-  if (keys) {
-    attention.store(heads_of(dense_rows(*keys)), attention.keys, chunks, key_heads);
-    attention.store(heads_of(dense_rows(values.value())), attention.values, chunks, key_heads);
-  }
+      heads_of(queries), heads_of(key_pages), heads_of(value_pages.value_or(key_pages).narrow(3, 0, value_width)),
+      heads_of(outputs), query_starts.const_data_ptr<int32_t>(), lengths.const_data_ptr<int32_t>(),
+      tables.const_data_ptr<int32_t>(), tables.size(1), key_pages.size(2), queries.size(1) / key_heads,
+      keys.has_value(), float(scale), float(softcap), int(window),
+      numbers(sinks), numbers(bias), bias ? int(bias->size(1)) : 0};
+  if (keys) attention.store(heads_of(dense_rows(*keys)), attention.keys, chunks, key_heads);
+  if (values) attention.store(heads_of(dense_rows(*values)), attention.values, chunks, key_heads);
 
   std::vector<Rows> tasks;
   for (int head = 0; head < key_heads; head++) {  // sequences that share a prefix then find its keys in the cache
@@ -85,6 +134,54 @@ Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor&
   return outputs;
 }
 
+Chunks chunks_of(const Tensor& query_starts, const Tensor& slots, const Tensor& states) {
+  TORCH_CHECK(query_starts.is_contiguous() && slots.is_contiguous() && states.is_contiguous());
+  return {query_starts.const_data_ptr<int32_t>(), slots.const_data_ptr<int64_t>(), states.data_ptr<float>(),
+          states.stride(0)};
+}
+
+Tensor causal_conv(const Tensor& given, const Tensor& given_taps, const Tensor& states, const Tensor& query_starts,
+                   const Tensor& slots) {
+  const Tensor inputs = given.contiguous(), taps = given_taps.contiguous();
+  const int64_t channels = inputs.size(1), blocks = (channels + CONV_BLOCK - 1) / CONV_BLOCK;
+  TORCH_CHECK(taps.size(1) == channels && states.size(2) == channels && states.size(1) == taps.size(0) - 1);
+  Tensor outputs = at::empty(inputs.sizes(), inputs.options());
+  const CausalConv conv{chunks_of(query_starts, slots, states), numbers(inputs), numbers(taps),
+                        outputs.data_ptr<float>(), channels, taps.size(0)};
+  ThreadTeam::share(slots.size(0) * blocks, [&](int task) { conv.run(task / blocks, task % blocks * CONV_BLOCK); });
+  return outputs;
+}
+
+Tensor gated_delta_rule(const Tensor& given_queries, const Tensor& given_keys, const Tensor& given_values,
+                        const Tensor& given_decay, const Tensor& given_beta, const Tensor& states,
+                        const Tensor& query_starts, const Tensor& slots) {
+  const Tensor queries = given_queries.contiguous(), keys = given_keys.contiguous(), values = given_values.contiguous();
+  const Tensor decay = given_decay.contiguous(), beta = given_beta.contiguous();
+  const int64_t heads = values.size(1);
+  TORCH_CHECK(states.size(1) == heads && states.size(2) == keys.size(2) && states.size(3) == values.size(2));
+  TORCH_CHECK(values.size(2) % LANES == 0 && heads % keys.size(1) == 0 && queries.sizes() == keys.sizes());
+  Tensor outputs = at::empty(values.sizes(), values.options());
+  const GatedDeltaRule rule{chunks_of(query_starts, slots, states), numbers(queries), numbers(keys), numbers(values),
+                            numbers(decay), numbers(beta), outputs.data_ptr<float>(),
+                            keys.size(1), heads, keys.size(2), values.size(2)};
+  ThreadTeam::share(slots.size(0) * heads, [&](int task) { rule.run(task / heads, task % heads); });
+  return outputs;
+}
+
+Tensor weighted_quantile(const Tensor& given_keys, const Tensor& given_weights, const Tensor& given_shares) {
+  const Tensor keys = given_keys.contiguous(), weights = given_weights.contiguous(), shares = given_shares.contiguous();
+  const int64_t rows = keys.size(0), size = keys.size(1);
+  TORCH_CHECK(weights.sizes() == keys.sizes() && shares.numel() == rows);
+  Tensor outputs = at::empty({rows, 1}, keys.options());
+  const float *key = numbers(keys), *weight = numbers(weights);
+  const double* share = shares.const_data_ptr<double>();
+  float* results = outputs.data_ptr<float>();
+  ThreadTeam::share(rows, [&](int row) {
+    results[row] = quantile(key + row * size, weight + row * size, size, share[row]);
+  });
+  return outputs;
+}
+
 }  // namespace
 
 TORCH_LIBRARY(modelyard, library) {
@@ -93,14 +190,25 @@ TORCH_LIBRARY(modelyard, library) {
       .def("run", &CompiledStep::run);
   library.def("panel_width() -> int", []() -> int64_t { return PANEL; });
   library.def("linear(Tensor inputs, Tensor weights, Tensor? scales, Tensor? bias, int features) -> Tensor");
-  // The schema leaves out that the pools are written to. Within a step no other call reads those slots, and a
-  // compiler that knew would copy the pools.
+  library.def("grouped_linear(Tensor inputs, Tensor weights, Tensor? bias, Tensor? groups, int features) -> Tensor");
+  library.def("weighted_quantile(Tensor keys, Tensor weights, Tensor shares) -> Tensor");
+  // These schemas leave out that the pages and states are written to. Within a step no other call reads them, and a
+  // compiler that knew would copy them.
   library.def(
-      "attend(Tensor queries, Tensor? keys, Tensor? values, Tensor key_pool, Tensor value_pool, Tensor query_starts, "
-      "Tensor lengths, Tensor tables, float scale, int window, float softcap, Tensor? sinks, Tensor? bias) -> Tensor");
+      "attend(Tensor queries, Tensor? keys, Tensor? values, Tensor key_pages, Tensor? value_pages, int value_width, "
+      "Tensor query_starts, Tensor lengths, Tensor tables, float scale, int window, float softcap, Tensor? sinks, "
+      "Tensor? bias) -> Tensor");
+  library.def("causal_conv(Tensor inputs, Tensor taps, Tensor states, Tensor query_starts, Tensor slots) -> Tensor");
+  library.def(
+      "gated_delta_rule(Tensor queries, Tensor keys, Tensor values, Tensor decay, Tensor beta, Tensor states, "
+      "Tensor query_starts, Tensor slots) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(modelyard, CPU, library) {
   library.impl("linear", linear);
+  library.impl("grouped_linear", grouped_linear);
+  library.impl("weighted_quantile", weighted_quantile);
   library.impl("attend", attend);
+  library.impl("causal_conv", causal_conv);
+  library.impl("gated_delta_rule", gated_delta_rule);
 }

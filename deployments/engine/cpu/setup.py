@@ -5,35 +5,45 @@ import time
 from collections import deque
 from contextlib import suppress
 
+import torch
+
 from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.builds import Builder
-from deployments.engine.cpu.compiled import Blueprint, CompiledStep, build_step
+from deployments.engine.cpu.compiled import CompiledExecutor, StepSignature, build_step
 from deployments.engine.cpu.kernels import build_kernels, load_kernels
-from deployments.engine.cpu.linear import pack
-from deployments.engine.runner import Runner
+from deployments.engine.cpu.packing import pack_module, packable_names
+from deployments.engine.sampling.truncation import weighted_quantile
 from deployments.engine.tuner import Tuner
-from deployments.loading.quantization import linear_names
 
 _PACKING_SECONDS = 0.1  # between two steps
 
 
 def tune_for_cpu(tuner: Tuner) -> bool:
     runner, builder = tuner.runner, Builder(tuner.stopped)
+    model = runner.architecture.model
     kernels = build_kernels(builder)
     load_kernels(kernels)
-    names = deque(tuner.between_steps(lambda: linear_names(runner.model, runner.unpacked_modules())))
+    tuner.between_steps(_check_quantile)
+    runner.sampler.quantile = torch.ops.modelyard.weighted_quantile.default
+    names = deque(tuner.between_steps(lambda: packable_names(model)))
     while names:
-        tuner.between_steps(lambda: _pack_some(runner, names))
+        tuner.between_steps(lambda: _pack_some(model, names))
     with suppress(OSError, AttributeError):  # glibc would keep what the old weights took
         ctypes.CDLL("libc.so.6").malloc_trim(0)
-    if runner.latent or not tuner.adopt("the attention kernel", attention=NativeAttention) or not runner.traceable:
+    if not tuner.adopt_backend(NativeAttention):
         return False
-    package = build_step(builder, tuner.between_steps(lambda: Blueprint.of(runner)), kernels)
-    return tuner.adopt("the compiled step", execute=CompiledStep(package, runner))
+    package = build_step(builder, tuner.between_steps(lambda: StepSignature.of(runner)), kernels)
+    return tuner.adopt("the compiled step", CompiledExecutor(package, runner))
 
 
-def _pack_some(runner: Runner, names: deque[str]) -> None:
+def _pack_some(model: torch.nn.Module, names: deque[str]) -> None:
     deadline = time.monotonic() + _PACKING_SECONDS
     while names and time.monotonic() < deadline:
-        name = names.popleft()
-        runner.model.set_submodule(name, pack(runner.model.get_submodule(name)))
+        pack_module(model, names.popleft())
+
+
+def _check_quantile() -> None:
+    keys = torch.rand(3, 1000, generator=torch.Generator().manual_seed(0))
+    arguments = keys, keys, torch.tensor([[0.0], [0.3], [1.0]], dtype=torch.float64)
+    if not torch.equal(torch.ops.modelyard.weighted_quantile(*arguments), weighted_quantile(*arguments)):
+        raise ArithmeticError("the sampler's kernel does not agree with torch")

@@ -1,4 +1,4 @@
-// Holds a compiled step with its weights and pools. torch's own binding would keep the GIL for the whole step.
+// Holds a compiled step with its weights and cache. torch's own binding would keep the GIL for the whole step.
 #pragma once
 
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>

@@ -1,24 +1,24 @@
 """The compiler's process: traces the model's own code, without its weights, and has AOTInductor compile the step.
 
-python -m deployments.engine.cpu.tracing BLUEPRINT KERNELS TARGET
+python -m deployments.engine.cpu.tracing SIGNATURE KERNELS TARGET
 """
 
 import pickle
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import Dim
 
 from deployments.engine.attention.native import NativeAttention
-from deployments.engine.cpu.compiled import Blueprint, Layout
+from deployments.engine.cpu.compiled import Layout, StepSignature
 from deployments.engine.cpu.kernels import describe_kernels, load_kernels
-from deployments.engine.cpu.linear import PackedLinear
+from deployments.engine.cpu.packing import pack_module, packable_names
 from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.kv_cache.storage import KVCache
-from deployments.engine.step import Step
+from deployments.engine.step_inputs import TOKEN_AXES, StepInputs
 
-_TOKEN_AXES = {"tokens": 1, "embeddings": 1, "positions": -1}  # of a step's other tensors, every axis varies
 _EXAMPLE_SIZE = 16
 _OPTIONS = {
     "compile_threads": 1,
@@ -33,46 +33,45 @@ _OPTIONS = {
 
 
 class _Step(torch.nn.Module):
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, signature: StepSignature) -> None:
         super().__init__()
         with torch.device("meta"):
-            self.model = blueprint.model._from_config(blueprint.config, dtype=torch.float32).eval()
-        self.runner = blueprint.runner(self.model, EncoderCache())
-        self.runner.device = torch.device("cpu")
-        for name, shape in blueprint.packed.items():
-            parts = [_meta(blueprint.weights, f"{name}.{part}") for part in ("stored", "scales", "bias")]
-            self.model.set_submodule(name, PackedLinear(*parts, torch.empty(()).expand(shape)))  # type: ignore[arg-type, call-arg]
+            self.model = signature.model._from_config(signature.config, dtype=torch.float32).eval()
+        self.architecture = signature.architecture(self.model, EncoderCache())
+        for name in packable_names(self.model):
+            pack_module(self.model, name)
 
-    def forward(self, tensors: dict[str, torch.Tensor], pool: KVCache) -> torch.Tensor:
-        step = Step(tensors)
-        return self.runner.run_model(step, NativeAttention(pool, step))
+    def forward(self, tensors: dict[str, Any], cache: KVCache) -> torch.Tensor:
+        inputs = StepInputs(**tensors)
+        return self.architecture.forward(inputs, NativeAttention(cache, inputs))
 
 
 class _Function(torch.nn.Module):
     """Takes the weights as arguments, so that the compiled file holds none."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, signature: StepSignature) -> None:
         super().__init__()
-        self.hidden = [_Step(blueprint)]  # in a list, or export would take its parameters for its own
+        self.hidden = [_Step(signature)]  # in a list, or export would take its parameters for its own
 
-    def forward(self, tensors: dict, weights: dict, keys: dict, values: dict) -> torch.Tensor:
+    def forward(self, tensors: dict, weights: dict, cache: list[dict]) -> torch.Tensor:
         named = {f"model.{name}": weight for name, weight in weights.items()}
-        return torch.func.functional_call(self.hidden[0], named, (tensors, KVCache(keys, values)), tie_weights=False)
+        return torch.func.functional_call(self.hidden[0], named, (tensors, KVCache(*cache)), tie_weights=False)
 
 
-def compile_step(blueprint: Blueprint, target: str) -> None:
+def compile_step(signature: StepSignature, target: str) -> None:
     tensors, varying = {}, {}
-    for name, (shape, _, dtype) in blueprint.step.items():
-        axes = [_TOKEN_AXES[name] % len(shape)] if name in _TOKEN_AXES else range(len(shape))
+    for name, (shape, _, dtype) in signature.inputs.items():
+        # Of the tensors that have no row for each token, every axis varies.
+        axes = [TOKEN_AXES[name] % len(shape)] if name in TOKEN_AXES else range(len(shape))
         tensors[name] = torch.zeros([_EXAMPLE_SIZE if axis in axes else n for axis, n in enumerate(shape)], dtype=dtype)
         varying[name] = dict.fromkeys(axes, Dim.DYNAMIC)
-    weights = _empty(blueprint.weights)
-    keys, values = (_empty(layout, first=_EXAMPLE_SIZE) for layout in (blueprint.keys, blueprint.values))
-    pages = {layer: {0: Dim.DYNAMIC} for layer in keys}
+    weights = _empty(signature.weights)
+    cache = [_empty(layout, first=_EXAMPLE_SIZE) for layout in signature.cache]
+    pages = [{layer: {0: Dim.DYNAMIC} for layer in part} for part in cache]
     program = torch.export.export(
-        _Function(blueprint),
-        (tensors, weights, keys, values),
-        dynamic_shapes=(varying, dict.fromkeys(weights), pages, pages),
+        _Function(signature),
+        (tensors, weights, cache),
+        dynamic_shapes=(varying, dict.fromkeys(weights), pages),
     )
     if any(bounds.lower > 2 or bounds.upper < 2**31 for bounds in program.range_constraints.values()):
         raise ValueError("the model's code depends on the size of the step")
@@ -85,10 +84,6 @@ def _empty(layout: Layout, first: int | None = None) -> dict[str, torch.Tensor]:
         name: torch.empty_strided((first, *shape[1:]) if first else shape, strides, dtype=dtype)
         for name, (shape, strides, dtype) in layout.items()
     }
-
-
-def _meta(layout: Layout, name: str) -> torch.Tensor | None:
-    return torch.empty(layout[name][0], dtype=layout[name][2], device="meta") if name in layout else None
 
 
 if __name__ == "__main__":

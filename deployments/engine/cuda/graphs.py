@@ -2,17 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from deployments.engine import self_check
-from deployments.engine.runner import Runner
-from deployments.engine.step import Step
+from deployments.engine.executor import EagerExecutor
+from deployments.engine.step_inputs import TOKEN_AXES, StepInputs
 
 logger = logging.getLogger(__name__)
+
+_TABLES = ("block_tables", "source_tables")
 
 
 @dataclass(frozen=True)
@@ -21,48 +23,52 @@ class _Graph:
     replay: Callable[[], torch.Tensor]  # its result lasts until the next replay of any graph
 
 
-class Graphs:
-    """One graph for each size of batch and of page table, both rounded up to a power of two.
+class GraphExecutor:
+    """One graph for each size of batch and of block table, both rounded up to a power of two.
 
     A graph is captured when it is first needed, and checked against the eager step. One failure ends the use of all.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, eager: EagerExecutor) -> None:
+        self.backend = eager.backend
         self.failed = False
-        self._runner = runner
+        self._eager = eager
         self._graphs: dict[tuple[int, ...], _Graph] = {}
 
-    def __call__(self, step: Step) -> torch.Tensor:
-        chunks = step.chunks
-        if self.failed or not all(chunk.size == 1 == chunk.logit_rows for chunk in chunks):
-            return self._runner.eager(step)
-        # The spare rows repeat the last sequence, and so write the same keys to the same slot.
-        spare = _rounded(len(chunks)) - len(chunks)
-        padded = self._runner.step(chunks + chunks[-1:] * spare) if spare else step
-        widths = {name: _rounded(each.shape[1]) for name, each in padded.tensors.items() if name.endswith("tables")}
-        size = (len(padded.chunks), *widths.values())
+    @staticmethod
+    def unsupported(eager: EagerExecutor) -> str | None:
+        if eager.cache.is_recurrent:
+            return "a padded batch would advance a sequence's recurrent state more than once"
+        if len({parameter.device for parameter in eager.architecture.model.parameters()}) > 1:
+            return "the model lies on several cards"
+        return None
+
+    def __call__(self, inputs: StepInputs) -> torch.Tensor:
+        count = len(inputs.slots)
+        if self.failed or not inputs.num_tokens == len(inputs.logit_rows) == count:
+            return self._eager(inputs)
+        padded = _padded(inputs)
+        tensors = padded.tensors()
+        size = (len(padded.slots), *(tensors[name].shape[1] for name in _TABLES if name in tensors))
         if graph := self._graphs.get(size):
-            for name, tensor in padded.tensors.items():
-                (graph.inputs[name][:, : tensor.shape[1]] if name in widths else graph.inputs[name]).copy_(tensor)
-            return graph.replay()[: len(chunks)]
-        logits = self._runner.eager(padded)
+            for name, tensor in tensors.items():
+                graph.inputs[name].copy_(tensor)
+            return graph.replay()[:count]
+        logits = self._eager(padded)
         try:
-            self._graphs[size] = self._record(padded, widths, logits)
+            self._graphs[size] = self._record(padded, logits)
         except Exception as error:
             logger.warning("Decoding without CUDA graphs: %s: %s", type(error).__name__, error)
             self.failed = True
             self._graphs.clear()
-            logits = self._runner.eager(padded)  # the graph may have written wrong keys
-        return logits[: len(chunks)]
+            logits = self._eager(padded)  # the graph may have written wrong keys
+        return logits[:count]
 
-    def _record(self, step: Step, widths: dict[str, int], expected: torch.Tensor) -> _Graph:
-        inputs = {name: tensor.clone() for name, tensor in step.tensors.items()}
-        for name, width in widths.items():
-            inputs[name] = torch.nn.functional.pad(inputs[name], (0, width - inputs[name].shape[1]))
-        replay = self._capture(lambda: self._runner.eager(Step(inputs, step.chunks)))
-        if not self_check.agree(replay(), expected, self._runner.dtype):
+    def _record(self, inputs: StepInputs, expected: torch.Tensor) -> _Graph:
+        replay = self._capture(lambda: self._eager(inputs))
+        if not self_check.agree(replay(), expected, self._eager.architecture.dtype):
             raise ArithmeticError("a graph's logits differ from those of the eager step")
-        return _Graph(inputs, replay)
+        return _Graph(inputs.tensors(), replay)
 
     @cached_property
     def _shared(self) -> tuple[torch.cuda.Stream, Any]:
@@ -88,6 +94,21 @@ class Graphs:
             return logits
 
         return replay
+
+
+def _padded(inputs: StepInputs) -> StepInputs:
+    """A copy of a decoding step's inputs. The spare rows repeat the last sequence, and so store the same keys again."""
+    count, device = len(inputs.slots), inputs.slots.device
+    rows = torch.arange(_rounded(count), device=device)
+    repeated = rows.clamp(max=count - 1)
+    tensors: dict[str, Any] = {"logit_rows": rows}
+    tensors["query_starts"] = torch.arange(len(rows) + 1, dtype=torch.int32, device=device)
+    for name, tensor in inputs.tensors().items():
+        if name in _TABLES:
+            tensor = torch.nn.functional.pad(tensor, (0, _rounded(tensor.shape[1]) - tensor.shape[1]))
+        if name not in tensors:
+            tensors[name] = tensor.index_select(TOKEN_AXES.get(name, 0), repeated)
+    return replace(inputs, **tensors)
 
 
 def _rounded(count: int) -> int:

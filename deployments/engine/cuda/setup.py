@@ -1,17 +1,18 @@
 """Brings in the attention kernel and then the graphs."""
 
-from deployments.engine.attention.flash import DeviceAttention, FlashAttention
-from deployments.engine.cuda.graphs import Graphs
+from deployments.engine.attention.flash import FlashAttention
+from deployments.engine.attention.reference import PaddedAttention
+from deployments.engine.cuda.graphs import GraphExecutor
+from deployments.engine.executor import EagerExecutor
 from deployments.engine.tuner import Tuner
 
 
 def tune_for_gpu(tuner: Tuner) -> bool:
     runner = tuner.runner
-    if runner.latent:
+    backend = FlashAttention if tuner.adopt_backend(FlashAttention) else PaddedAttention
+    eager = EagerExecutor(runner.architecture, runner.cache, backend)
+    if reason := GraphExecutor.unsupported(eager):
+        tuner.warn(f"serving without CUDA graphs: {reason}")
         return False
-    flash = tuner.adopt("the paged attention kernel", attention=FlashAttention)
-    if not runner.traceable or len({parameter.device for parameter in runner.model.parameters()}) > 1:
-        return False
-    graphs = Graphs(runner)
-    attention = FlashAttention if flash else DeviceAttention
-    return tuner.adopt("CUDA graphs", attention=attention, execute=graphs) and not graphs.failed
+    graphs = GraphExecutor(eager)
+    return tuner.adopt("CUDA graphs", graphs) and not graphs.failed

@@ -1,4 +1,4 @@
-"""Who holds which page of the key/value pool, and which prefixes the pages still remember."""
+"""Who holds which page of the key/value cache, and which prefixes the pages still remember."""
 
 from collections import Counter, OrderedDict
 

@@ -1,11 +1,11 @@
 """Finds how much of a sequence has been computed before."""
 
 from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
-from typing import Any
 
-from cachetools import LRUCache
-
+from deployments.engine.batch import Chunk
 from deployments.engine.kv_cache.allocator import PageAllocator
 from deployments.engine.sequence import Sequence
 
@@ -17,61 +17,88 @@ _SNAPSHOT_MARGIN = 8
 class PrefixCache:
     """With recurrent layers, pages alone are not enough: a prefix resumes only where a snapshot of the state is kept.
 
-    `snapshots` is how many to keep, and None for a model without such state.
+    `snapshot_slots` are the slots of the state pool that hold snapshots; None for a model without such layers.
     """
 
-    def __init__(self, pages: PageAllocator, snapshots: int | None) -> None:
+    def __init__(self, pages: PageAllocator, snapshot_slots: range | None) -> None:
         self._pages = pages
-        self._snapshots: LRUCache[bytes, Any] | None = None if snapshots is None else LRUCache(snapshots)
+        self._recurrent = snapshot_slots is not None
+        self._snapshots: OrderedDict[bytes, int] = OrderedDict()  # each prefix's slot, the longest unused first
+        self._free_slots = list(reversed(snapshot_slots or ()))
+        self._unwritten: dict[int, bytes] = {}  # the slots that the step under way is to fill
 
     def find(self, sequence: Sequence) -> list[int]:
         hashes = self._reusable(sequence)
         pages = self._pages.find(hashes)
-        while self._snapshots is not None and pages and hashes[len(pages) - 1] not in self._snapshots:
+        while self._recurrent and pages and hashes[len(pages) - 1] not in self._snapshots:
             pages.pop()
         return pages
 
-    def is_coming(self, sequence: Sequence, found: int, running: list[Sequence]) -> bool:
+    def is_coming(self, sequence: Sequence, found: int, running: Iterable[Sequence]) -> bool:
         """Whether a running sequence has yet to compute the page after the `found` ones, which is worth a wait."""
         wanted = self._reusable(sequence)[found : found + 1]
         end = (found + 1) * self._pages.size
         return bool(wanted) and any(
-            other.computed < end and other.hashes[found : found + 1] == wanted for other in running
+            other.num_computed < end and other.hashes[found : found + 1] == wanted for other in running
         )
 
     def resume(self, sequence: Sequence, pages: list[int]) -> None:
+        """Starts the sequence from the pages that `find` gave."""
         size = self._pages.size
         self._pages.share(pages)
         sequence.pages = list(pages)
-        sequence.computed = len(pages) * size
-        if not sequence.generated:
-            sequence.cached_tokens = sequence.computed
-        if self._snapshots is not None:
-            sequence.state = self._snapshots[sequence.hashes[len(pages) - 1]] if pages else None
-            branch = len(self._pages.find(self._reusable(sequence))) * size  # where it parts from an earlier prompt
-            sequence.snapshot_points = {branch, (sequence.prompt_length - _SNAPSHOT_MARGIN) // size * size}
-
-    def record(self, sequence: Sequence, start: int) -> None:
-        """Remembers the pages that the tokens from `start` on have filled."""
-        size = self._pages.size
-        if not sequence.shareable or start // size == sequence.computed // size:
+        sequence.num_computed = len(pages) * size
+        if not sequence.num_generated:
+            sequence.cached_tokens = sequence.num_computed
+        if not self._recurrent:
             return
-        hashes = self._hashes(sequence)
-        for index in range(start // size, sequence.computed // size):
-            self._pages.remember(sequence.pages[index], hashes[index])
-        if self._snapshots is not None and sequence.computed in sequence.snapshot_points:
-            self._snapshots[hashes[sequence.computed // size - 1]] = sequence.state
+        sequence.snapshot = None
+        if pages:
+            self._snapshots.move_to_end(sequence.hashes[len(pages) - 1])
+            sequence.snapshot = self._snapshots[sequence.hashes[len(pages) - 1]]
+        branch = len(self._pages.find(self._reusable(sequence))) * size  # where it parts from an earlier prompt
+        points = branch, (sequence.prompt_length - _SNAPSHOT_MARGIN) // size * size
+        sequence.snapshot_points = {point for point in points if point > sequence.num_computed}
+
+    def reserve_snapshot(self, sequence: Sequence, position: int) -> int | None:
+        """The slot to keep the sequence's state in at this position, if it is wanted there."""
+        if position not in sequence.snapshot_points:
+            return None
+        digest = self._hashes(sequence)[position // self._pages.size - 1]
+        if digest in self._snapshots or digest in self._unwritten.values() or not (self._free_slots or self._snapshots):
+            return None
+        slot = self._free_slots.pop() if self._free_slots else self._snapshots.popitem(last=False)[1]
+        self._unwritten[slot] = digest
+        return slot
+
+    def publish(self, sequence: Sequence, chunk: Chunk) -> None:
+        """Offers others the pages that the chunk has filled. Only the sequence's own computed tokens count."""
+        sequence.snapshot_points.discard(chunk.stop)
+        if chunk.snapshot is not None:
+            self._snapshots[self._unwritten.pop(chunk.snapshot)] = chunk.snapshot
+        if sequence.source:
+            return
+        for index in range(chunk.start // self._pages.size, sequence.num_computed // self._pages.size):
+            self._pages.remember(sequence.pages[index], self._hashes(sequence)[index])
+
+    def drop_unwritten_snapshots(self) -> None:
+        """Frees the slots that were reserved for chunks which then failed."""
+        self._free_slots += self._unwritten
+        self._unwritten.clear()
 
     def _reusable(self, sequence: Sequence) -> list[bytes]:
-        """The last token is always computed, because its logits are needed."""
-        if not sequence.shareable or sequence.scoring:
+        """The last token is always computed, because its logits are needed.
+
+        After a text encoder, every decoder token depends on the whole source, so there is no prefix to share.
+        """
+        if sequence.source or sequence.is_scoring:
             return []
         return self._hashes(sequence)[: (len(sequence.tokens) - 1) // self._pages.size]
 
     def _hashes(self, sequence: Sequence) -> list[bytes]:
         size, hashes = self._pages.size, sequence.hashes
         for index in range(len(hashes), len(sequence.tokens) // size):
-            digest = blake2b(hashes[-1] if hashes else b"", digest_size=16)
+            digest = blake2b(hashes[-1] if hashes else array("q", [sequence.adapter]), digest_size=16)
             digest.update(array("q", sequence.tokens[index * size : (index + 1) * size]))
             for placed in sequence.media:  # all images have the same placeholder tokens
                 if placed.positions[0] // size == index:

@@ -1,6 +1,8 @@
-"""The memory that holds keys and values."""
+"""The tensors that outlive a step: pages of keys and values, and the recurrent state of each slot."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,6 +10,8 @@ import torch
 
 @dataclass(frozen=True)
 class KVSpec:
+    """What an attention layer stores for each token. A latent layer stores keys alone, with `value_width` 0."""
+
     heads: int
     key_width: int
     value_width: int
@@ -20,39 +24,82 @@ class KVSpec:
 
 
 @dataclass(frozen=True)
-class KVCache:
-    """For each attention layer, on that layer's device: [pages, page size, heads, width].
+class StateSpec:
+    """One tensor that a recurrent layer keeps for each sequence."""
 
-    Nothing is initialised, so on the CPU a page costs memory only once it is used, and a slot that no token was
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What each layer of a model stores, by the layer's index."""
+
+    attention: dict[int, KVSpec] = field(default_factory=dict)
+    conv_states: dict[int, StateSpec] = field(default_factory=dict)
+    delta_states: dict[int, StateSpec] = field(default_factory=dict)
+
+    @property
+    def slot_bytes(self) -> int:
+        """Of one sequence's recurrent state; 0 for a model without any."""
+        states = *self.conv_states.values(), *self.delta_states.values()
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in states)
+
+
+class KVCache(NamedTuple):
+    """Each tensor lies on its layer's device.
+
+    Nothing is initialised, so on the CPU a page or a slot costs memory only once it is used. A row that no token was
     written to may hold NaN: never read one, not even under a mask.
     """
 
-    keys: dict[int, torch.Tensor]
+    keys: dict[int, torch.Tensor]  # this and the next: [pages, page size, heads, width]
     values: dict[int, torch.Tensor]
+    conv_states: dict[int, torch.Tensor]  # [slots, kernel size - 1, channels]: the convolution's latest inputs
+    delta_states: dict[int, torch.Tensor]  # [slots, heads, key width, value width]
 
     @classmethod
-    def allocate(cls, shapes: dict[int, KVSpec], pages: int, page_size: int) -> "KVCache":
-        def empty(shape: KVSpec, width: int) -> torch.Tensor:
-            if shape.device.type == "cpu":  # a head's rows lie together, which is how the CPU kernel reads them
-                return torch.empty(pages, shape.heads, page_size, width, dtype=shape.dtype).transpose(1, 2)
-            return torch.empty(pages, page_size, shape.heads, width, dtype=shape.dtype, device=shape.device)
+    def allocate(cls, spec: CacheSpec, num_pages: int, page_size: int, num_slots: int) -> "KVCache":
+        def pages(each: KVSpec, width: int) -> torch.Tensor:
+            if each.device.type == "cpu":  # a head's rows lie together, which is how the CPU kernel reads them
+                return torch.empty(num_pages, each.heads, page_size, width, dtype=each.dtype).transpose(1, 2)
+            return torch.empty(num_pages, page_size, each.heads, width, dtype=each.dtype, device=each.device)
+
+        def states(specs: dict[int, StateSpec]) -> dict[int, torch.Tensor]:
+            return {
+                layer: torch.empty(num_slots, *each.shape, dtype=each.dtype, device=each.device)
+                for layer, each in specs.items()
+            }
 
         return cls(
-            {layer: empty(shape, shape.key_width) for layer, shape in shapes.items()},
-            {layer: empty(shape, shape.value_width) for layer, shape in shapes.items()},
+            {layer: pages(each, each.key_width) for layer, each in spec.attention.items()},
+            {layer: pages(each, each.value_width) for layer, each in spec.attention.items() if each.value_width},
+            states(spec.conv_states),
+            states(spec.delta_states),
         )
 
     @property
     def page_size(self) -> int:
         return next(iter(self.keys.values())).shape[1]
 
-    def slots(self, pages: list[int], positions: np.ndarray) -> np.ndarray:
-        """[2, positions]: the page of each position, and its row in that page."""
-        index, row = np.divmod(positions, self.page_size)
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.delta_states)
+
+    def slot_mapping(self, pages: list[int], length: int) -> np.ndarray:
+        """[2, length]: for each position of a sequence on these pages, its page and its row in that page."""
+        index, row = np.divmod(np.arange(length), self.page_size)
         return np.stack([np.asarray(pages)[index], row])
 
-    def write(self, layer: int, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def write(self, layer: int, slot_mapping: torch.Tensor, keys: torch.Tensor, values: torch.Tensor | None) -> None:
         """keys and values: [tokens, heads, width]."""
-        page, row = slots.to(keys.device)
+        page, row = slot_mapping.to(keys.device)
         self.keys[layer][page, row] = keys
-        self.values[layer][page, row] = values
+        if values is not None:
+            self.values[layer][page, row] = values
+
+    def copy_state(self, source: int | None, target: int) -> None:
+        """From one slot to another. None stands for the state before the first token."""
+        for states in (*self.conv_states.values(), *self.delta_states.values()):
+            states[target] = 0 if source is None else states[source]

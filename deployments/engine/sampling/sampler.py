@@ -1,131 +1,131 @@
-"""Chooses each sequence's next token from its logits, as transformers' `generate` would."""
+"""Chooses the next token of every sequence in a batch, as transformers' `generate` would for each alone."""
 
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from deployments.engine.sampling.processors import processors, warpers
-from deployments.engine.sequence import Sequence
-from deployments.worker.decoding import Decoding
-
-
-class Constraint(Protocol):
-    def allowed(self) -> np.ndarray: ...
-
-    def accept(self, token_id: int) -> None: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """Log-probabilities are the model's own, before any penalty or temperature."""
-
-    token: int
-    logprob: float | None = None
-    alternatives: tuple[tuple[int, float], ...] = ()
+from deployments.engine.batch import Admission
+from deployments.engine.sampling.draws import MultinomialDraws, draw_by_counter
+from deployments.engine.sampling.logprobs import score
+from deployments.engine.sampling.params import Restriction, Sample, SamplingParams
+from deployments.engine.sampling.penalties import PENALTIES
+from deployments.engine.sampling.rows import Rows, SlotSettings
+from deployments.engine.sampling.truncation import TRUNCATIONS, Quantile, weighted_quantile
+from deployments.engine.transfer import upload
 
 
 class Sampler:
-    """One sequence's settings and its own random generator, so that its neighbours cannot change its text."""
+    """The stages are penalties, restrictions, temperature, truncation and the draw.
 
-    def __init__(
-        self, decoding: Decoding, sequence: Sequence, device: torch.device, seed: int, constraint: Constraint | None
-    ) -> None:
-        self.decoding = decoding
-        self.seed = seed
-        self.constraint = constraint
-        self._sequence = sequence
-        self._processors = processors(decoding, sequence, device)
-        self._warpers = warpers(decoding, device)
-        self._generator = torch.Generator(device).manual_seed(seed) if decoding.sampled else None
+    Each runs once, on all the rows that use it. A model may have more logits than its tokenizer has tokens; those
+    beyond `vocab_size` are never chosen.
+    """
 
-    @property
-    def is_greedy(self) -> bool:
-        """Whether the highest logit is the answer."""
-        return not (self.decoding.sampled or self._processors or self.constraint)
+    def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
+        self.quantile: Quantile = weighted_quantile  # the CPU's tuning replaces it with a kernel
+        self._vocab_size = vocab_size
+        self._device = device
+        self._params: dict[int, SamplingParams] = {}
+        self._sequence_ids: dict[int, int] = {}
+        self._settings = SlotSettings(num_slots, device)
+        self._penalties = [kind(num_slots, vocab_size, device) for kind in PENALTIES]
+        self._multinomial = MultinomialDraws()
 
-    def choose(self, logits: torch.Tensor) -> torch.Tensor:
-        """[vocabulary] in; the token and the highest score out, still on the device."""
-        scores = logits[None].float()
-        if self._processors:
-            history = torch.tensor([self._sequence.tokens]).to(scores.device, non_blocking=True)
+    def admit(self, admission: Admission) -> None:
+        self._params[admission.slot] = admission.params
+        self._sequence_ids[admission.slot] = admission.sequence_id
+        self._settings.admit(admission.slot, admission.params)
+        for penalty in self._penalties:
+            penalty.admit(admission)
+
+    def sample(
+        self, logits: torch.Tensor, slots: list[int], positions: list[int], restrictions: list[Restriction | None]
+    ) -> list[Sample | None]:
+        """A row of logits for each slot; `positions` counts the tokens that each has generated.
+
+        A row in which no token can be chosen gives None. If this raises, the same call can be made again.
+        """
+        rows = Rows(self._settings, np.array(slots))
+        params = [self._params[slot] for slot in slots]
+        scores = unchanged = logits[:, : self._vocab_size].float()
+        penalties = [penalty for penalty in self._penalties if penalty.affects(rows)]
+        if penalties or any(restrictions):
             scores = scores.clone()
-            for process in self._processors:
-                scores = process(history, scores)
-        scores = scores[:, : self.decoding.vocab_size]
-        if self.constraint:
-            scores = self._constrain(scores, logits, self.constraint)
-        token = self._draw(scores) if self.decoding.sampled else scores.argmax(-1, keepdim=True)
-        return torch.cat([token.double(), scores.amax(1, keepdim=True).double()], dim=1)[0]
+            for penalty in penalties:
+                penalty.apply(scores, rows)
+            _restrict(scores, unchanged, restrictions)
+        tokens, best = _argmax(scores)
+        sampled = np.array([each.sampled for each in params])
+        as_generate = np.array([each.seed_is_known for each in params]) & (self._device.type == "cpu")
+        for multinomial in (False, True):
+            if (mask := sampled & (as_generate == multinomial)).any():
+                index, drawing = rows.select(mask)
+                weights = self._weights(scores[index], drawing)
+                seeds = [self._params[slot].seed for slot in drawing.slots]
+                at = np.array(positions)[mask].tolist()
+                if multinomial:
+                    ids = [self._sequence_ids[slot] for slot in drawing.slots]
+                    tokens[index] = self._multinomial.draw(weights, logits.shape[1], ids, seeds, at)
+                else:
+                    tokens[index] = draw_by_counter(weights, seeds, at)
+        chosen = tokens.where(best.isfinite(), -1).tolist()  # the one wait for the device
+        samples = _with_logprobs(logits, chosen, [each.logprobs for each in params])
+        for penalty in penalties:
+            penalty.record(tokens, rows)
+        return samples
 
-    def _constrain(self, scores: torch.Tensor, logits: torch.Tensor, constraint: Constraint) -> torch.Tensor:
-        """Where the other settings ban all that the grammar allows, the grammar wins."""
-        banned = torch.from_numpy(~constraint.allowed()[: scores.shape[1]]).to(scores.device, non_blocking=True)
-        scores = scores.masked_fill(banned, -math.inf)
-        return torch.where(scores.max() > -math.inf, scores, logits[: len(banned)].masked_fill(banned, -math.inf))
-
-    def _draw(self, scores: torch.Tensor) -> torch.Tensor:
-        settings = self.decoding.parameters
-        scores = scores / (settings.temperature or 1.0)
-        # The other warpers sort, which costs far less among the top k alone.
-        kept, tokens = scores.topk(min(settings.top_k, scores.shape[1])) if settings.top_k else (scores, None)
-        for warp in self._warpers:
-            kept = warp(kept, kept)
-        scores = kept if tokens is None else torch.full_like(scores, -math.inf).scatter(1, tokens, kept)
-        # This is how torch.multinomial draws, less its checks, which would wait for the device.
-        noise = torch.empty_like(scores).exponential_(generator=self._generator).clamp_(min=1e-30)
-        return (scores.softmax(-1) / noise).argmax(-1, keepdim=True)
-
-
-def sample(logits: torch.Tensor, samplers: list[Sampler]) -> list[Sample | Exception]:
-    """A row of logits for each sampler. One that fails spoils no other, and the device is waited for once."""
-    vocab_size = samplers[0].decoding.vocab_size
-    best = _best(logits[:, :vocab_size])
-    rows: list[torch.Tensor | Exception] = []
-    for index, sampler in enumerate(samplers):
-        try:
-            row = best[index] if sampler.is_greedy else sampler.choose(logits[index])
-            if (count := sampler.decoding.logprobs) is not None:
-                row = torch.cat([row, _rank(logits[index, None], row[:1].long(), count)[0]])
-            rows.append(row)
-        except Exception as error:
-            rows.append(error)
-    numbers = iter(torch.cat([best[0, :0], *(row for row in rows if isinstance(row, torch.Tensor))]).tolist())
-    return [row if isinstance(row, Exception) else _read([next(numbers) for _ in range(len(row))]) for row in rows]
+    def _weights(self, scores: torch.Tensor, rows: Rows) -> torch.Tensor:
+        """The probabilities, with 0 for every token that a setting drops."""
+        if rows.use("temperature").any():
+            scores = scores / rows["temperature"].float()
+        weights = scores.softmax(1)
+        for name, keep in TRUNCATIONS.items():
+            if (mask := rows.use(name)).any():
+                index, using = rows.select(mask)
+                weights[index] *= keep(weights[index], using, self.quantile)
+        return weights
 
 
-def score(logits: torch.Tensor, tokens: list[int], count: int) -> list[Sample]:
-    """The log-probabilities of tokens that are already known, each with `count` alternatives."""
-    rows = _rank(logits, torch.tensor(tokens, dtype=torch.long, device=logits.device), count).tolist()
-    return [_ranked(token, row) for token, row in zip(tokens, rows, strict=True)]
+def _restrict(scores: torch.Tensor, unchanged: torch.Tensor, restrictions: list[Restriction | None]) -> None:
+    """Works in place. `unchanged` holds the scores as they were before any penalty."""
+    device = scores.device
+    given = {row: each for row, each in enumerate(restrictions) if each}
+
+    def fill(tokens: dict[int, list[int]], value: float) -> None:
+        if pairs := [(row, token) for row, ids in tokens.items() for token in ids if token < scores.shape[1]]:
+            scores[upload(pairs, device).unbind(1)] = value
+
+    fill({row: each.banned for row, each in given.items()}, -math.inf)
+    if forced := {row: each.forced for row, each in given.items() if each.forced is not None}:
+        scores[upload(list(forced), device)] = -math.inf
+        fill(forced, 0)
+    if masks := {row: each.grammar_mask for row, each in given.items() if each.grammar_mask is not None}:
+        index = upload(list(masks), device)
+        allowed = upload(np.stack(list(masks.values()))[:, : scores.shape[1]], device)
+        kept = scores[index].where(allowed, -math.inf)
+        # Where the other settings ban all that the grammar allows, the grammar wins.
+        nothing_left = kept.amax(1, keepdim=True) == -math.inf
+        scores[index] = torch.where(nothing_left & allowed, unchanged[index], kept)
 
 
-def _best(logits: torch.Tensor) -> torch.Tensor:
-    """[rows, 2]: the highest logit's token and value. NaN counts as the highest."""
-    if logits.device.type == "cpu":  # numpy's argmax is vectorised, and many times faster than torch's
-        array = logits.float().numpy()
+def _argmax(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's best token and its score. NaN counts as the best."""
+    if scores.device.type == "cpu":  # numpy's argmax is vectorised, and many times faster than torch's
+        array = scores.numpy()
         tokens = array.argmax(1)
-        return torch.from_numpy(np.stack([tokens, array[np.arange(len(array)), tokens]], axis=1))
-    values, indices = logits.max(1)
-    return torch.stack([indices.double(), values.double()], dim=1)
+        return torch.from_numpy(tokens), torch.from_numpy(array[np.arange(len(array)), tokens])
+    best, indices = scores.max(1)
+    return indices, best
 
 
-def _rank(logits: torch.Tensor, tokens: torch.Tensor, count: int) -> torch.Tensor:
-    """[rows, 1 + 2 * count]: the token's log-probability, the likeliest tokens, and theirs."""
-    logprobs = logits.float().log_softmax(-1)
-    values, indices = logprobs.topk(min(count, logprobs.shape[1]))
-    return torch.cat([logprobs.gather(1, tokens[:, None]).double(), indices.double(), values.double()], dim=1)
-
-
-def _read(row: list[float]) -> Sample | Exception:
-    token, best_score, *ranking = row
-    if not math.isfinite(best_score):
-        return FloatingPointError("no token can be chosen: the logits are not finite, or the settings ban every token")
-    return _ranked(int(token), ranking) if ranking else Sample(int(token))
-
-
-def _ranked(token: int, ranking: list[float]) -> Sample:
-    count = len(ranking) // 2
-    return Sample(token, ranking[0], tuple(zip(map(int, ranking[1 : 1 + count]), ranking[1 + count :], strict=True)))
+def _with_logprobs(logits: torch.Tensor, tokens: list[int], counts: list[int | None]) -> list[Sample | None]:
+    samples = [Sample(token) if token >= 0 else None for token in tokens]
+    if wanted := {row: count for row, count in enumerate(counts) if count is not None and samples[row]}:
+        scored = score(
+            logits[upload(list(wanted), logits.device)], [tokens[row] for row in wanted], max(wanted.values())
+        )
+        for (row, count), sample in zip(wanted.items(), scored, strict=True):
+            samples[row] = replace(sample, alternatives=sample.alternatives[:count])
+    return samples

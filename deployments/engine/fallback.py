@@ -1,0 +1,36 @@
+"""A batched engine, with `generate` beside it for the sequences that cannot share a step."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from deployments.engine.batched import BatchedEngine
+from deployments.engine.interface import Engine
+from deployments.engine.sequence import Output, Sequence
+from deployments.protocol import EngineLoad
+
+
+class FallbackEngine:
+    """Beam searches go to the fallback, and so do sequences that are or grow longer than a step can take."""
+
+    def __init__(self, batched: BatchedEngine, fallback: Engine) -> None:
+        self._batched = batched
+        self._fallback = fallback
+
+    def add(self, sequences: list[Sequence]) -> None:
+        first = sequences[0]
+        batchable = first.params.num_beams == 1 and len(first.tokens) <= self._batched.max_length
+        (self._batched if batchable else self._fallback).add(sequences)
+
+    def abort(self, ids: Collection[int]) -> None:
+        self._batched.abort(ids)
+        self._fallback.abort(ids)
+
+    def step(self) -> list[Output]:
+        outputs = self._batched.step()
+        for sequence in self._batched.scheduler.take_outgrown():
+            self._fallback.add([sequence])
+        return outputs + self._fallback.step()
+
+    def load(self) -> EngineLoad:
+        load, beside = self._batched.load(), self._fallback.load()
+        return replace(load, waiting=load.waiting + beside.waiting + beside.running)

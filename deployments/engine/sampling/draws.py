@@ -1,0 +1,52 @@
+"""Two exact ways to draw a token from [rows, vocabulary] weights, which need not add up to 1.
+
+In both, a draw depends only on the sequence's seed and on how many tokens it has generated. So neither its neighbours,
+nor a preemption, nor a repeated step can change its text.
+"""
+
+import struct
+from hashlib import blake2b
+
+import torch
+from cachetools import LRUCache
+
+from deployments.engine.transfer import upload
+
+_KEPT_GENERATORS = 1024
+
+
+def draw_by_counter(weights: torch.Tensor, seeds: list[int], positions: list[int]) -> torch.Tensor:
+    """Inverts the cumulative distribution at one uniform number for each row, a hash of its seed and position."""
+    digests = (
+        blake2b(struct.pack("<QQ", *each), digest_size=6).digest() for each in zip(seeds, positions, strict=True)
+    )
+    uniform = upload([[int.from_bytes(digest) / 2**48] for digest in digests], weights.device)
+    totals = weights.cumsum(1, dtype=torch.float64)
+    tokens = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
+    return tokens[:, 0].clamp_(max=weights.shape[1] - 1)  # a row of NaN finds no place
+
+
+class MultinomialDraws:
+    """Draws the very tokens that `generate` does on the CPU after `torch.manual_seed`.
+
+    torch.multinomial divides each weight by an exponential random number and takes the largest quotient. That costs a
+    random number for every row of the output layer, so it is used only where the caller knows the seed.
+    """
+
+    def __init__(self) -> None:
+        self._generators: LRUCache[tuple[int, int], torch.Generator] = LRUCache(_KEPT_GENERATORS)
+
+    def draw(
+        self, weights: torch.Tensor, width: int, sequence_ids: list[int], seeds: list[int], positions: list[int]
+    ) -> torch.Tensor:
+        """`width` is the number of logits, which exceeds the vocabulary in a model with padded rows."""
+        noise = torch.empty(len(weights), width)
+        for row, sequence_id, seed, position in zip(noise, sequence_ids, seeds, positions, strict=True):
+            generator = self._generators.pop((sequence_id, position), None)
+            if generator is None:
+                generator = torch.Generator().manual_seed(seed)
+                for _ in range(position):
+                    row.exponential_(generator=generator)
+            row.exponential_(generator=generator)
+            self._generators[sequence_id, position + 1] = generator
+        return torch.from_numpy((weights / noise[:, : weights.shape[1]].clamp_(min=1e-30)).numpy().argmax(1))

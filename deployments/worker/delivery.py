@@ -1,0 +1,87 @@
+"""Carries one request's outputs from the engine's thread to the event loop, and decides when its events are sent."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Collection
+
+from deployments.engine.failures import public_error
+from deployments.engine.sequence import Output
+from deployments.protocol import Event
+from deployments.protocol.errors import ModelyardError
+from deployments.worker.outputs import ChoiceDecoder
+
+_BACKLOG = 64  # outputs; decoding many more at once would hold up the event loop
+
+
+class Delivery:
+    """A plain request's events go in one message. A stream's first token goes at once, and then each `interval()`.
+
+    On a CPU, a message costs more than a small model's token, and even waking the event loop takes time from the
+    model. So the loop is woken only when it has something to do.
+    """
+
+    def __init__(self, stream: bool, interval: Callable[[], float], abort: Callable[[Collection[int]], None]) -> None:
+        self._arrived = time.monotonic()
+        self._interval = interval
+        self._abort = abort
+        self._due = 0.0 if stream else math.inf  # when the next message may go
+        self._outputs: deque[tuple[Output, float]] = deque()
+        self._wants_every_output = True
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+
+    def put(self, output: Output) -> None:
+        """Called on the engine's thread."""
+        self._outputs.append((output, time.monotonic() - self._arrived))
+        urgent = self._wants_every_output or output.is_last or len(self._outputs) >= _BACKLOG
+        if urgent and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._woken.set)
+
+    async def messages(self, decoders: dict[int, ChoiceDecoder]) -> AsyncGenerator[list[Event], None]:
+        may_stop = any(decoder.may_stop for decoder in decoders.values())
+        events: list[Event] = []
+        while True:
+            await self._wait(may_stop, has_events=bool(events))
+            error = self._decode(decoders, events)
+            over = error is not None or all(decoder.finished for decoder in decoders.values())
+            if events and (over or time.monotonic() >= self._due):
+                self._due = max(self._due, time.monotonic() + self._interval())
+                yield events
+                events = []
+            if error:
+                raise type(error)(error.message, error.param)  # a copy, so that no local refers to its traceback
+            if over:
+                return
+
+    async def _wait(self, may_stop: bool, has_events: bool) -> None:
+        """Returns when a message is due or, while none can be, when `put` finds an output urgent."""
+        delay = self._due - time.monotonic()
+        self._wants_every_output = may_stop or delay <= 0
+        self._woken.clear()
+        if self._outputs or (has_events and delay <= 0):
+            await asyncio.sleep(0)
+            return
+        timer = self._loop.call_later(delay, self._woken.set) if 0 < delay < math.inf else None
+        try:
+            await self._woken.wait()
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _decode(self, decoders: dict[int, ChoiceDecoder], events: list[Event]) -> ModelyardError | None:
+        for _ in range(len(self._outputs)):
+            output, seconds = self._outputs.popleft()
+            decoder = decoders[output.sequence_id]
+            if decoder.finished:
+                continue
+            try:
+                events += decoder.decode(output, seconds)
+            except Exception as error:
+                return public_error(error)
+            if output.error and not decoder.finished:
+                return output.error
+            if decoder.finished and not output.is_last:
+                self._abort([output.sequence_id])
+        return None

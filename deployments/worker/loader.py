@@ -1,0 +1,101 @@
+"""Loads a model and builds its engine."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from deployments.architectures import architecture_class
+from deployments.architectures.media_inputs import media_inputs
+from deployments.config import MEGABYTE, Limits, ModelSettings
+from deployments.engine.batched import BatchedEngine
+from deployments.engine.encoder_cache import EncoderCache
+from deployments.engine.failures import Unbatchable
+from deployments.engine.fallback import FallbackEngine
+from deployments.engine.generate import GenerateEngine
+from deployments.engine.interface import Engine
+from deployments.engine.sequence import Sequence
+from deployments.engine.startup import start_batched_engine, step_tokens
+from deployments.engine.tasks import charge_for_layers
+from deployments.loading.model import context_length, load_model
+from deployments.loading.quantization import quantize
+from deployments.loading.tokenizers import load_processor, load_tokenizer
+from deployments.protocol.errors import LoadFailed
+from deployments.protocol.parameters import token_ids
+from deployments.text.codec import TextCodec
+from deployments.worker.decoding import DecodingDefaults, checkpoint_parameters
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Any
+    tokenizer: Any
+    codec: TextCodec
+    decoding: DecodingDefaults
+    decoder_start: int | None  # the token that an encoder-decoder's replies begin with
+    embedding_rows: int
+    reads_media: bool
+    engine: Engine
+    batched: BatchedEngine | None  # the part of `engine` that batches, if the architecture allows one
+
+
+@torch.no_grad()
+def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_share: float) -> LoadedModel:
+    model = load_model(settings, device, gpu_share)
+    processor = load_processor(settings) if settings.traits.reads_media else None
+    tokenizer = processor.tokenizer if processor else load_tokenizer(settings)
+    text_config, stated = model.config.get_text_config(decoder=True), model.generation_config
+    ends = [getattr(each, "eos_token_id", None) for each in (tokenizer, model.config, text_config, stated)]
+    eos_ids = frozenset(token for token in token_ids(ends) if 0 <= token < text_config.vocab_size)
+    encoder_decoder = model.config.is_encoder_decoder
+    decoder_start = next(iter(token_ids([stated.decoder_start_token_id, stated.bos_token_id])), None)
+    if encoder_decoder and decoder_start is None:
+        raise LoadFailed("the checkpoint states no decoder_start_token_id")
+    codec = TextCodec(
+        tokenizer, processor, eos_ids=eos_ids, encoder_decoder=encoder_decoder, tool_format=settings.tool_format
+    )
+    if codec.vocab_size > (rows := model.get_input_embeddings().weight.shape[0]):
+        logger.warning("The tokenizer has %d tokens, but the weights only %d", codec.vocab_size, rows)
+    vocab_size = min(codec.vocab_size, text_config.vocab_size)
+
+    charge_for_layers(model)  # before quantizing, which leaves the layers no parameters to count
+    if settings.quantize:
+        quantize(model)
+    context = context_length(model, settings.max_context)
+    batched = _try_batching(name, model, settings, context, vocab_size, gpu_share)
+    decoding = DecodingDefaults(
+        settings.defaults,
+        checkpoint_parameters(stated.to_diff_dict()),
+        eos_ids,
+        vocab_size=vocab_size,
+        context=batched.context if batched else context,
+        encoder_decoder=encoder_decoder,
+        new_tokens_limit=limits.new_tokens,
+    )
+
+    def media_of(sequence: Sequence) -> dict[str, torch.Tensor]:
+        return media_inputs(model, sequence.media, len(sequence.source or sequence.tokens))
+
+    generate = GenerateEngine(model, media_of, vocab_size, step_tokens(settings, model.device))
+    engine = FallbackEngine(batched, generate) if batched else generate
+    return LoadedModel(
+        model, tokenizer, codec, decoding, decoder_start, rows, settings.traits.reads_media, engine, batched
+    )
+
+
+def _try_batching(
+    name: str, model: Any, settings: ModelSettings, context: int, vocab_size: int, gpu_share: float
+) -> BatchedEngine | None:
+    encoder_cache = EncoderCache(int(settings.media_cache_mb * MEGABYTE))
+    try:
+        architecture = architecture_class(model, settings.traits)(model, encoder_cache)
+        batched = start_batched_engine(architecture, settings, context, vocab_size, gpu_share)
+    except Unbatchable as reason:
+        logger.warning("%s runs one request at a time, through transformers' generate: %s", name, reason)
+        return None
+    if batched.context < context:
+        logger.warning("%s: the pool holds %d tokens of context; `cache_mb` sets it", name, batched.context)
+    return batched
