@@ -4,11 +4,16 @@ import argparse
 
 from benchmarks import comparisons, extras
 
-USUAL = {"causal": comparisons.causal, "seq2seq": comparisons.seq2seq, "vision": comparisons.vision}
+USUAL = {
+    "causal": comparisons.causal,
+    "midsize": comparisons.midsize,
+    "seq2seq": comparisons.seq2seq,
+    "vision": comparisons.vision,
+}
 ON_REQUEST = {"long": extras.long_prompts, "large": extras.large_model, "int8": extras.int8}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("parts", nargs="*", help=f"of {', '.join(USUAL | ON_REQUEST)}; by default the first three")
+parser.add_argument("parts", nargs="*", help=f"of {', '.join(USUAL | ON_REQUEST)}; by default the first four")
 parts = parser.parse_args().parts or list(USUAL)
 if unknown := set(parts) - set(USUAL | ON_REQUEST):
     parser.error(f"there is no part called {', '.join(sorted(unknown))}")

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from benchmarks import client, engine, servers
 from benchmarks.ceiling import Ceiling
 from benchmarks.client import Run
 from benchmarks.ctranslate import CTranslate
+from benchmarks.midsize import CONFIGS, write_checkpoint
 from benchmarks.report import write_plot, write_table
 from benchmarks.workloads import WORKLOADS, crowd
 
@@ -39,7 +41,7 @@ def row(name: str, ours: list[Run], peer: str, theirs: list[Run]) -> list[str]:
 
 
 def causal() -> None:
-    names, mixed = ("single", "mixed", "prefix"), WORKLOADS["mixed"]
+    names, mixed = ("single", "mixed", "sampled", "prefix"), WORKLOADS["mixed"]
     with servers.llama_server(SMOLLM) as llama:
         theirs = {name: over_http(llama, name) for name in names}
         llama_peak = llama.peak_megabytes()
@@ -63,7 +65,8 @@ def causal() -> None:
 
     rows = [row(name, ours[name], LLAMA, theirs[name]) for name in names]
     rows.append(row("mixed", ours["mixed"], "`generate` script", plain))
-    write_table("causal", HEADER, rows, _same_text(ours["mixed"], plain))
+    share = f"`sampled` runs at {median(ours['sampled']).rate / median(ours['mixed']).rate:.2f}× our own `mixed`."
+    write_table("causal", HEADER, rows, f"{share}\n{_same_text(ours['mixed'], plain)}")
     _write_streams(streams)
     rate = median(ours["mixed"]).rate
     shares = [f"{name} {ceiling.share(SMOLLM, median(ours[name]), WORKLOADS[name].clients):.0%}" for name in names]
@@ -79,6 +82,18 @@ def causal() -> None:
         ),
     }
     write_table("costs", ("SmolLM2-135M", "Measured"), list(costs.items()))
+
+
+def midsize() -> None:
+    rows, names = [], ("single", "mixed")
+    for model in CONFIGS:
+        with tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(model, Path(folder))
+            with servers.llama_server(folder) as llama:
+                theirs = {name: over_http(llama, name) for name in names}
+            with servers.modelyard("causal", folder) as served:
+                rows += [row(f"{model}, {name}", over_http(served, name), LLAMA, theirs[name]) for name in names]
+    write_table("midsize", HEADER, rows)
 
 
 def seq2seq() -> None:

@@ -33,7 +33,7 @@ async def run(worker: Worker, workload: Workload, seed: int) -> Run:
     clients = asyncio.Semaphore(workload.clients)
 
     async def send(body: Body) -> Reply:
-        parameters = Parameters(max_new_tokens=body["max_tokens"], do_sample=False, ignore_eos=True)
+        parameters = Parameters(max_new_tokens=body["max_tokens"], ignore_eos=True, **workload.decoding)
         async with clients:
             events = [event async for batch in worker.generate(Request(body["prompt"], parameters)) for event in batch]
         return Reply("".join(event.text for event in events), len(events))

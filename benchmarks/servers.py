@@ -1,6 +1,7 @@
 """Starts the servers that are compared, one at a time and on loopback."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -10,11 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.to_gguf import write_gguf
+from deployments.loading.files import with_weights
 from deployments.planning.machine import usable_cores
 from tests.support.server import ROOT, free_ports, is_healthy, running_server, started, wait_until
 
 _COMPILE_SECONDS = 1800
+_LLAMA_CPP = ROOT / "build/llama"
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,11 @@ def modelyard(family: str, source: str, env: dict[str, str] | None = None, **set
 
 @contextmanager
 def llama_server(source: str, slots: int = 16) -> Iterator[Served]:
-    program = Path(os.environ.get("LLAMA_SERVER", ROOT / "build/llama/llama-server"))
+    program = Path(os.environ.get("LLAMA_SERVER", _LLAMA_CPP / "llama-server"))
     if not program.is_file():
-        raise SystemExit(f"{program} is missing: run `make bench-peers`, or name a native build in LLAMA_SERVER")
+        raise SystemExit(f"{program} is missing: run `make bench-peers`")
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(source, weights := Path(folder, "f16.gguf"))
+        _write_gguf(source, weights := Path(folder, "f16.gguf"))
         options = f"--host 127.0.0.1 --offline -t {usable_cores()} -np {slots} -c 20480 -fa on -kvu --port"
         with _listening([str(program), "-m", str(weights), *options.split()]) as served:
             yield served
@@ -59,6 +61,17 @@ def llama_server(source: str, slots: int = 16) -> Iterator[Served]:
 def baseline(source: str) -> Iterator[Served]:
     with _listening([sys.executable, "-m", "benchmarks.baseline", source]) as served:
         yield served
+
+
+def _write_gguf(source: str, target: Path) -> None:
+    """The same weights in F16, through llama.cpp's own converter."""
+    folder = with_weights(source, None, code=False)
+    command = [sys.executable, _LLAMA_CPP / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", target]
+    if "qwen3_5" in (folder / "config.json").read_text():
+        command.append("--no-mtp")  # it would expect the layers that predict further tokens
+    converted = subprocess.run(command, capture_output=True, text=True)
+    if converted.returncode:
+        raise RuntimeError(f"{source} could not be converted:\n{converted.stderr[-2000:]}")
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import base64
 import io
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
@@ -21,10 +21,11 @@ Body = dict[str, Any]
 class Workload:
     clients: int
     make: Callable[[random.Random], list[Body]]
+    decoding: Body = field(default_factory=lambda: {"temperature": 0})
 
     def bodies(self, seed: int) -> list[Body]:
-        """Every request is greedy and gives exactly its `max_tokens`, so that all servers do the same work."""
-        return [body | {"temperature": 0, "ignore_eos": True} for body in self.make(random.Random(seed))]
+        """Every request gives exactly its `max_tokens`, so that all servers do the same work."""
+        return [body | self.decoding | {"ignore_eos": True} for body in self.make(random.Random(seed))]
 
 
 def _words(rng: random.Random, count: int) -> str:
@@ -33,6 +34,10 @@ def _words(rng: random.Random, count: int) -> str:
 
 def _texts(rng: random.Random, lengths: list[tuple[int, int]], opening: str = "") -> list[Body]:
     return [{"prompt": opening + _words(rng, words), "max_tokens": new} for words, new in lengths]
+
+
+def _mixed(rng: random.Random) -> list[Body]:
+    return _texts(rng, [(32 + i * 37 % 129, 16 + i * 53 % 113) for i in range(32)])
 
 
 def _photo(rng: random.Random) -> str:
@@ -56,7 +61,9 @@ def crowd(clients: int) -> Workload:
 WORKLOADS = {
     "single": Workload(1, lambda rng: _texts(rng, [(64, 96)] * 3)),
     "single, long prompts": Workload(1, lambda rng: _texts(rng, [(640, 96)] * 3)),
-    "mixed": Workload(16, lambda rng: _texts(rng, [(32 + i * 37 % 129, 16 + i * 53 % 113) for i in range(32)])),
+    "mixed": Workload(16, _mixed),
     "prefix": Workload(4, lambda rng: _texts(rng, [(16, 24)] * 16, opening=_words(rng, 1000) + "\n")),
     "vision": Workload(2, _questions),
+    # The zeros turn off the filters that llama-server would add by default.
+    "sampled": Workload(16, _mixed, {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "min_p": 0}),
 }
