@@ -5,15 +5,15 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 from pydantic_core import from_json
 
-from deployments.api.options import Shape
+from deployments.api.options import BodyModel
 from deployments.protocol import Grammar
 from deployments.protocol.errors import InvalidRequest
 
 Schema = dict[str, Any] | str
 
 
-class NamedSchema(Shape):
-    harmless: ClassVar = frozenset({"name", "description", "strict"})  # a schema is always enforced
+class NamedSchema(BodyModel):
+    ignored_keys: ClassVar = frozenset({"name", "description", "strict"})  # a schema is always enforced
 
     schema_: Schema | None = Field(None, alias="schema")
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from deployments.api import limits
 from deployments.api.body import validate
-from deployments.api.options import Shape
+from deployments.api.options import BodyModel
 from deployments.config import Limits
 from deployments.protocol import Chat, MediaSource, Message
 from deployments.protocol.errors import InvalidRequest
@@ -27,7 +27,7 @@ UNSUPPORTED_PART_KEYS = frozenset(
 )
 
 
-class Returned(Shape):
+class Returned(BodyModel):
     """Base for objects that clients send back from earlier replies.
 
     Unknown keys are ignored, since the client or another server may have added some.
@@ -112,7 +112,7 @@ class Function(Returned):
     parameters: dict[str, Any] | None = None
 
 
-class ChatOptions(Shape):
+class ChatOptions(BodyModel):
     tools: list[dict[str, Any]] = Field([], description="Functions, nested under `function` or flat.")
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True

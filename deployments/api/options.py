@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from deployments.protocol.parameters import Count, Parameters, Positive, Stops
 
 
-class Shape(BaseModel):
+class BodyModel(BaseModel):
     """Base for a request body and the objects inside it.
 
     Null means unset. An unknown key is an error, since the caller may expect it to change the reply.
@@ -15,9 +15,9 @@ class Shape(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    harmless: ClassVar[frozenset[str]] = frozenset()  # keys that are ignored, since they cannot change the reply
+    ignored_keys: ClassVar[frozenset[str]] = frozenset()  # keys that are ignored, since they cannot change the reply
     # Unsupported keys, each with the values that are accepted because they have no effect.
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    ignored_values: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -27,11 +27,11 @@ class Shape(BaseModel):
         return {
             key: value
             for key, value in data.items()
-            if value is not None and key not in cls.harmless and value not in cls.neutral.get(key, ())
+            if value is not None and key not in cls.ignored_keys and value not in cls.ignored_values.get(key, ())
         }
 
 
-class Options(Shape, Parameters):
+class Options(BodyModel, Parameters):
     model: str | None = Field(None, description="A name or a Hub id. A name in the path wins.")
     stream: bool = False
     n: Positive = Field(1, description="How many choices to make for each prompt.")
@@ -40,14 +40,14 @@ class Options(Shape, Parameters):
     stop_sequences: Stops | None = Field(None, description="The same as `stop`.")
 
     # Maps each alias to its parameter. If both are given, the parameter wins; of two aliases, the one listed later.
-    spellings: ClassVar[dict[str, str]] = {
+    aliases: ClassVar[dict[str, str]] = {
         "max_tokens": "max_new_tokens",
         "min_tokens": "min_new_tokens",
         "stop_sequences": "stop",
     }
 
     def to_parameters(self) -> Parameters:
-        names = self.spellings | {name: name for name in Parameters.model_fields}
+        names = self.aliases | {name: name for name in Parameters.model_fields}
         given = self.model_fields_set
         values = {name: getattr(self, spelling) for spelling, name in names.items() if spelling in given}
         if self.stop_sequences and not self.stop:  # some clients send both, one of them empty

@@ -13,7 +13,7 @@ from deployments.api.call import Call
 from deployments.api.conventions import HUGGING_FACE
 from deployments.api.grammars import Format
 from deployments.api.messages import ChatMessage, ChatOptions, Part, check_message_count
-from deployments.api.options import Options, Shape
+from deployments.api.options import BodyModel, Options
 from deployments.config import Compat, ModelSettings
 from deployments.protocol import Chat, MediaSource, Request
 from deployments.protocol.errors import InvalidRequest
@@ -27,10 +27,10 @@ FIT_THE_CONTEXT = sys.maxsize
 class GenerateOptions(Options, ChatOptions):
     """These options may be given in `parameters`, at the top level of the body, or in the query string."""
 
-    harmless: ClassVar = frozenset(
+    ignored_keys: ClassVar = frozenset(
         {"options", "user", "use_cache", "wait_for_model", "pad_token_id", "return_dict_in_generate", "return_text"}
     )
-    neutral: ClassVar = {
+    ignored_values: ClassVar = {
         "watermark": (False, "false"),
         "clean_up_tokenization_spaces": (False, "false"),
         "skip_special_tokens": (True, "true"),
@@ -62,11 +62,11 @@ class GenerateOptions(Options, ChatOptions):
         return self.details or self.decoder_input_details or self.top_n_tokens > 0
 
 
-class Messages(Shape):
+class Messages(BodyModel):
     inputs: list[ChatMessage]
 
 
-class DspPenalty(Shape):
+class DspPenalty(BodyModel):
     frequency_penalty: Penalty
 
 

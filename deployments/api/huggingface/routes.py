@@ -14,7 +14,7 @@ from deployments.api.huggingface import reply
 from deployments.api.huggingface.cache import ReplyCache
 from deployments.api.huggingface.handler import call_handler
 from deployments.api.huggingface.request import Task, read_task
-from deployments.api.options import Shape
+from deployments.api.options import BodyModel
 from deployments.api.wire import EventStream, Json, JsonReply
 from deployments.config import Compat
 from deployments.protocol.errors import InvalidRequest
@@ -22,8 +22,8 @@ from deployments.protocol.errors import InvalidRequest
 TEXT_KEYS = {"text-generation": "generated_text", "summarization": "summary_text", "translation": "translation_text"}
 
 
-class TokenizeBody(Shape):
-    harmless: ClassVar = frozenset({"parameters"})  # TGI's clients send the body of /generate
+class TokenizeBody(BodyModel):
+    ignored_keys: ClassVar = frozenset({"parameters"})  # TGI's clients send the body of /generate
 
     model: str | None = None
     inputs: str

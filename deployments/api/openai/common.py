@@ -13,24 +13,24 @@ from starlette.responses import Response
 from deployments.api import wire
 from deployments.api.call import Batches, Call
 from deployments.api.choices import Choice, by_choice, collect, logprob
-from deployments.api.options import Options, Shape
+from deployments.api.options import BodyModel, Options
 from deployments.api.wire import Json
 from deployments.protocol import Finish, Token
 from deployments.protocol.parameters import Count
 
 
-class StreamOptions(Shape):
-    harmless: ClassVar = frozenset({"include_obfuscation", "continuous_usage_stats"})
+class StreamOptions(BodyModel):
+    ignored_keys: ClassVar = frozenset({"include_obfuscation", "continuous_usage_stats"})
 
     include_usage: bool = False
 
 
 class OpenAiOptions(Options):
-    harmless: ClassVar = frozenset(
+    ignored_keys: ClassVar = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
-    neutral: ClassVar = {
+    ignored_values: ClassVar = {
         "watermark": (False,),
         "best_of": (1,),
         "suffix": ("",),
@@ -39,7 +39,7 @@ class OpenAiOptions(Options):
         "verbosity": ("medium",),
         "skip_special_tokens": (True,),
     }
-    spellings: ClassVar = Options.spellings | {"max_completion_tokens": "max_new_tokens"}
+    aliases: ClassVar = Options.aliases | {"max_completion_tokens": "max_new_tokens"}
 
     max_completion_tokens: Count | None = Field(None, description="The same as `max_tokens`, and wins over it.")
     stream_options: StreamOptions = StreamOptions()

@@ -26,7 +26,7 @@ from deployments.api.messages import (
 )
 from deployments.api.openai.common import OpenAiOptions, new_id
 from deployments.api.openai.response_writer import ResponseWriter
-from deployments.api.options import Shape
+from deployments.api.options import BodyModel
 from deployments.protocol import Request
 from deployments.protocol.errors import InvalidRequest
 from deployments.protocol.parameters import Count
@@ -34,21 +34,21 @@ from deployments.protocol.parameters import Count
 STATEFUL_KEYS = ("previous_response_id", "conversation", "background")
 
 
-class Text(Shape):
-    neutral: ClassVar = {"verbosity": ("medium",)}
+class Text(BodyModel):
+    ignored_values: ClassVar = {"verbosity": ("medium",)}
 
     format: Format | None = None
 
 
-class Reasoning(Shape):
-    harmless: ClassVar = frozenset({"summary", "generate_summary"})  # the thinking is given in full
+class Reasoning(BodyModel):
+    ignored_keys: ClassVar = frozenset({"summary", "generate_summary"})  # the thinking is given in full
 
     effort: Effort | None = None
 
 
 class ResponseBody(OpenAiOptions, ChatOptions):
-    neutral: ClassVar = OpenAiOptions.neutral | {"truncation": ("disabled",), "background": (False,)}
-    spellings: ClassVar = OpenAiOptions.spellings | {"max_output_tokens": "max_new_tokens"}
+    ignored_values: ClassVar = OpenAiOptions.ignored_values | {"truncation": ("disabled",), "background": (False,)}
+    aliases: ClassVar = OpenAiOptions.aliases | {"max_output_tokens": "max_new_tokens"}
 
     input: str | list[dict[str, Any]] = Field(description="A text, or messages, function calls and their outputs.")
     instructions: str | None = None
