@@ -10,7 +10,6 @@ from deployments.api import create_app
 from deployments.config import Settings
 from deployments.planning.plan import Plan
 from deployments.serving.backend import ServeBackend
-from deployments.serving.garbage import collect_regularly
 from deployments.serving.logs import log_through_serve
 from deployments.serving.monitor import Monitor
 from deployments.serving.startup import report_startup
@@ -26,7 +25,6 @@ class Ingress:
         backend = ServeBackend(settings, models, images, monitor)
         self._api = create_app(settings, backend, api_key, send_request_id=False)  # the proxy sends it
         self._startup = asyncio.create_task(report_startup(settings, monitor, has_key=api_key is not None))
-        self._collecting = asyncio.create_task(collect_regularly())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api

@@ -4,11 +4,11 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import TYPE_CHECKING
 
 from deployments.families.base import Family
-from deployments.protocol import Event, PreparedMedia, Request, Span
+from deployments.protocol import Event, Media, PreparedMedia, Request, Span
 from deployments.protocol.errors import ModelyardError, Unavailable
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class GenerativeModel(Family):
             os._exit(1)
 
     async def _generate(self, request: Request, prepared: PreparedMedia | None) -> AsyncGenerator[list[Event], None]:
-        media = await prepared.media if prepared else ()
+        media = await _take_media(prepared) if prepared else []
         try:
             async with aclosing(self._worker.generate(request, media)) as batches:
                 async for events in batches:
@@ -91,8 +91,17 @@ class GenerativeModel(Family):
         except Unavailable:
             await self.check_health()
             raise
+        finally:
+            media.clear()  # for the reason given in PreparedMedia.close
 
     async def __del__(self) -> None:
         if hasattr(self, "_reporter"):  # Serve also calls this after a failed start
             self._reporter.close()
             await asyncio.to_thread(self._worker.close)
+
+
+async def _take_media(prepared: PreparedMedia) -> list[Media]:
+    if prepared.media is None:
+        raise Unavailable("the request was cancelled on its way to the model")
+    with closing(prepared):
+        return await prepared.media

@@ -33,12 +33,20 @@ class Media:
     tensors: dict[str, np.ndarray]  # the processor's output for this item alone, less the text's tensors
 
 
-@dataclass(frozen=True)
+@dataclass
 class PreparedMedia:
-    """What the ingress passes on. The pixels go from the pool to the model through Ray's object store."""
+    """What the ingress passes on. The pixels go from the image pool to the model through Ray's object store."""
 
     digests: tuple[bytes, ...]
-    media: Any  # an ObjectRef to list[Media]
+    media: Any  # an ObjectRef to list[Media]; None once closed
+
+    def close(self) -> None:
+        """Lets the store free the pixels.
+
+        After an error or a cancellation, tracebacks keep a call's arguments in reference cycles. Python's collector
+        counts objects rather than bytes, so it could leave them there for long.
+        """
+        self.media = None
 
 
 @dataclass(frozen=True)

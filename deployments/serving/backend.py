@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, nullcontext
 from typing import Any, TypeVar
 
 from ray.serve.handle import DeploymentHandle
@@ -38,12 +38,13 @@ class ServeBackend:
 
         async def attempt() -> AsyncGenerator[list[Event], None]:
             prepared = await self._prepare(model, media) if media else None
-            if request.stream:
-                async with aclosing(remote.stream("stream", request, prepared)) as batches:
-                    async for events in batches:
-                        yield events
-            else:
-                yield await remote.call("complete", request, prepared)
+            with closing(prepared) if prepared else nullcontext():
+                if request.stream:
+                    async with aclosing(remote.stream("stream", request, prepared)) as batches:
+                        async for events in batches:
+                            yield events
+                else:
+                    yield await remote.call("complete", request, prepared)
 
         place = nullcontext() if request.list_id else remote.admit(self._capacities[model])
         with self._metrics.observe(model) as finishes:

@@ -110,7 +110,7 @@ class EngineMetrics:
         self._model = model
         self._waiting = _gauge("queue_size", "Sequences waiting for a place in the batch.")
         self._running = _gauge("batch_size", "Sequences in the batch.")
-        self._pool = _gauge("pool_used_ratio", "The share of the key/value pool that live sequences hold.")
+        self._pool = _gauge("pool_used_ratio", "The share of the key/value cache that live sequences hold.")
         self._cache = CacheMetrics("encoder")
 
     def record(self, load: EngineLoad) -> None:

@@ -97,5 +97,5 @@ def _try_batching(
         logger.warning("%s runs one request at a time, through transformers' generate: %s", name, reason)
         return None
     if batched.context < context:
-        logger.warning("%s: the pool holds %d tokens of context; `cache_mb` sets it", name, batched.context)
+        logger.warning("%s: the cache holds %d tokens of context; `cache_mb` sets it", name, batched.context)
     return batched

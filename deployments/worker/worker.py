@@ -80,7 +80,7 @@ class Worker:
         try:
             sequences, decoders = await asyncio.to_thread(prepare, self.loaded, request, media, group)
             self.core.add(sequences, delivery.put)
-            del sequences, media  # a traceback keeps this frame, and should not keep the pixels
+            del sequences  # a traceback keeps this frame, and should not keep the pixels
             async with aclosing(delivery.messages(decoders)) as messages:
                 async for events in messages:
                     yield events
