@@ -46,38 +46,49 @@ class Snapshot:
     route_prefix: str
     statuses: dict[str, ModelStatus]
     starting: frozenset[str]  # models with a starting replica, including a failed one that Serve is retrying
-    taken: float
+    asked: float  # when the controller was asked
+    taken: float  # when it had answered
 
 
 class Monitor:
-    """Queries Serve's controller only on demand, and at most twice a second."""
+    """Queries Serve's controller only on demand, and keeps its answer for half a second."""
 
     def __init__(self, placements: dict[str, Placement]) -> None:
         self._application = serve.get_replica_context().app_name
         self._placements = placements
         self._snapshot: Snapshot | None = None
         self._reading: asyncio.Future[Snapshot] | None = None
+        self._reading_since = 0.0
+        self._reached: dict[str, float] = {}  # when a call last reached a replica of each deployment
         self._explained: dict[str, str] = {}
 
     async def status(self, name: str) -> ModelStatus:
-        return (await self.snapshot()).statuses[name]
+        status = (await self.snapshot()).statuses[name]
+        if status.state != "ready":  # a caller who has just had an answer must not be told that the model is loading
+            status = (await self.snapshot(asked_after=self._reached.get(name, 0))).statuses[name]
+        return status
+
+    def note_reached(self, name: str) -> None:
+        self._reached[name] = time.monotonic()
 
     def had_failed(self, name: str) -> bool:
         """Whether the model had failed in the latest snapshot, however old that is. Does not query the controller."""
         return self._snapshot is not None and self._snapshot.statuses[name].state == "failed"
 
-    async def snapshot(self) -> Snapshot:
-        if self._snapshot is None or time.monotonic() - self._snapshot.taken > FRESH_SECONDS:
-            if self._reading is None or self._reading.done():
-                self._reading = asyncio.ensure_future(asyncio.to_thread(self._read))
+    async def snapshot(self, asked_after: float = 0) -> Snapshot:
+        known, now = self._snapshot, time.monotonic()
+        if known is None or known.asked < asked_after or now - known.taken > FRESH_SECONDS:
+            if self._reading is None or self._reading.done() or self._reading_since < asked_after:
+                self._reading, self._reading_since = asyncio.ensure_future(asyncio.to_thread(self._read, now)), now
+            reading = self._reading
             # Serving goes on while the controller restarts, so an old answer is better than none.
-            await asyncio.wait([self._reading], timeout=2 if self._snapshot else None)
-            if self._reading.done() and not (self._snapshot and self._reading.exception()):
-                self._snapshot = self._reading.result()
+            await asyncio.wait([reading], timeout=2 if known else None)
+            if reading.done() and not (self._snapshot and reading.exception()):
+                self._snapshot = reading.result()
         assert self._snapshot
         return self._snapshot
 
-    def _read(self) -> Snapshot:
+    def _read(self, asked: float) -> Snapshot:
         client = _get_global_client()
         assert client
         application = client.get_serve_details()["applications"][self._application]
@@ -88,6 +99,7 @@ class Monitor:
             route_prefix=application["route_prefix"] or "/",
             statuses={name: self._status(name, deployments.get(name)) for name in self._placements},
             starting=frozenset(name for name in deployments if _starting(deployments[name])),
+            asked=asked,
             taken=time.monotonic(),
         )
 

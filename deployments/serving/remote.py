@@ -86,6 +86,7 @@ class Remote:
                         f"it is {status.reason or 'still loading'}"
                     )
             assigned.result()
+            self._monitor.note_reached(self._name)
         except DeploymentUnavailableError:
             raise self._failed(await self._monitor.status(self._name)) from None
         finally:

@@ -10,7 +10,7 @@ import pytest
 
 from deployments.text.grammar.constraint import Constraint
 from tests.clients.common import ASK, data_uri, disc
-from tests.text.schemas import SCHEMAS
+from tests.text.schemas import OPEN, SCHEMAS
 
 
 def schema_format(schema):
@@ -36,8 +36,9 @@ def test_hot_replies_fit_their_schemas(local_sdk, model, n):
             if choice.finish_reason != "length":
                 texts.append(choice.message.content)
                 jsonschema.validate(json.loads(texts[-1]), schema, format_checker=jsonschema.FormatChecker())
-    # The schema with `oneOf` leaves room for any further keys, so its replies may run to the limit.
-    assert len(texts) >= n * (len(SCHEMAS) - 1) and len(set(texts)) > len(SCHEMAS)
+    closed = [choice for schema, reply in zip(SCHEMAS, replies, strict=True) if schema is not OPEN for choice in reply]
+    assert [choice.message.content for choice in closed if choice.finish_reason == "length"] == []
+    assert len(set(texts)) > len(SCHEMAS)
 
 
 def test_json_object(local_sdk):

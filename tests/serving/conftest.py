@@ -5,9 +5,10 @@ from tests.support.server import ROOT, running_server
 
 @pytest.fixture(scope="module")
 def shipped():
-    """serve_config.yaml under the real `serve run`, with every model ready."""
+    """serve_config.yaml under the real `serve run`, with every model ready. Its whole log must stay clean."""
     with running_server(ROOT / "serve_config.yaml") as server:
         yield server
+        assert "Traceback" not in server.log, server.log
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
-"""cluster/local.py's head and two GPU nodes, under one `serve run`.
+"""cluster/local.py's head and GPU nodes, under `serve run`.
 
-The tests run in this order, and the cluster has one GPU node from the test that removes the other.
+The tests of a class share a cluster, and may run in any order. A test outside a class harms its cluster, so it gets one
+of its own.
 """
 
 import io
@@ -66,12 +67,13 @@ class Cluster:
             (self.folder / "slow").unlink()
 
 
-@pytest.fixture(scope="module")
-def cluster():
+@pytest.fixture(scope="class")
+def cluster(request):
+    command = [sys.executable, "cluster/local.py", "--no-dashboard", f"--gpu-nodes={getattr(request.cls, 'NODES', 2)}"]
     with ray_environment() as (folder, environment):
         environment |= {"CUDA_VISIBLE_DEVICES": "", "PACE_FOLDER": str(folder), "PYTHONPATH": str(ROOT)}
         log = folder / "cluster.log"
-        with started([sys.executable, "cluster/local.py", "--no-dashboard"], environment, log) as process:
+        with started(command, environment, log) as process:
             wait_until(lambda: "RAY_ADDRESS" in log.read_text() or process.poll(), START_SECONDS, log.read_text)
             printed = log.read_text()
             assert process.poll() is None, printed
@@ -101,7 +103,7 @@ def photos():
         host.shutdown()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def server(cluster, photos, tiny_model, standins):
     tiny = {"family": "causal", "source": str(tiny_model), "threads": 1}
     asleep = {"min_replicas": 0, "max_replicas": 1}
@@ -116,10 +118,11 @@ def server(cluster, photos, tiny_model, standins):
             "eyes": eyes | {"gpus": 0.5, "autoscaling": growing | {"downscale_to_zero_delay_s": START_SECONDS}},
         },
     }
+    unplaceable = tiny | {"gpus": 8, "autoscaling": asleep}
     strict = {
         "device": "cuda",
         "limits": {"wait_seconds": 3},
-        "models": {"huge": tiny | {"gpus": 8, "autoscaling": asleep}, "cuda": tiny | {"autoscaling": asleep}},
+        "models": {"huge": unplaceable, "vast": unplaceable, "cuda": tiny | {"autoscaling": asleep}},
     }
     applications = [
         {"name": "modelyard", "import_path": "tests.serving.paced:build", "args": main},
@@ -133,6 +136,10 @@ def server(cluster, photos, tiny_model, standins):
 
 def wait_for_replicas(server, model, count):
     server.wait_for(lambda: server.info(model)["replicas"] == count, 300)
+
+
+def wait_until_asleep(server, cluster):
+    server.wait_for(lambda: server.info("tiny")["state"] == "asleep" and not cluster.replicas("tiny"), 120)
 
 
 def wait_for_more(server, results, count):
@@ -150,115 +157,161 @@ def on_both_nodes(server, cluster):
     assert set(texts) == {text_of(complete(server, "tiny"))}
 
 
-def test_the_ingress_and_the_image_pool_stay_off_gpu_nodes(server, cluster):
-    [head] = server.wait_for(lambda: cluster.nodes_of("images"))
-    assert cluster.nodes_of("ingress") == {head}
-    assert len(cluster.gpu_nodes - {head}) == 2
+def describe(server, url):
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
+    body = {"model": "eyes", "messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
+    reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=START_SECONDS)
+    return str(reply.raise_for_status().json()["choices"])
 
 
-def test_looking_at_a_sleeping_model_leaves_it_asleep(server):
-    def look():
-        for path in ("/health", "/v1/models", "/models/tiny/health", "/info", "/models/tiny/info"):
-            reply = httpx.get(server.url + path, timeout=60).raise_for_status()
-        return reply.json()["state"]
+class TestOneModelOnTwoNodes:
+    def test_the_ingress_and_the_image_pool_stay_off_gpu_nodes(self, server, cluster):
+        [head] = server.wait_for(lambda: cluster.nodes_of("images"))
+        assert cluster.nodes_of("ingress") == {head}
+        assert len(cluster.gpu_nodes - {head}) == 2
 
-    with load(look, 1) as states:
-        # Long enough for Serve to notice demand, since it notices this one.
-        httpx.post(f"{server.url}/strict/models/huge", json={"inputs": "x"}, timeout=60)
-        server.wait_for(lambda: "Adding 1 replica to Deployment(name='huge'" in server.log)
-        wait_for_more(server, states, 10)
-    assert set(states) == {"asleep"}
-    assert "Adding 1 replica to Deployment(name='tiny'" not in server.log
+    def test_looking_at_a_sleeping_model_leaves_it_asleep(self, server, cluster):
+        def look():
+            for path in ("/health", "/v1/models", "/models/tiny/health", "/info", "/models/tiny/info"):
+                reply = httpx.get(server.url + path, timeout=60).raise_for_status()
+            return reply.json()["state"]
+
+        wait_until_asleep(server, cluster)
+        earlier = len(server.log)
+        with load(look, 1) as states:
+            # Long enough for Serve to notice demand, since it notices this one.
+            httpx.post(f"{server.url}/strict/models/vast", json={"inputs": "x"}, timeout=60)
+            server.wait_for(lambda: "Adding 1 replica to Deployment(name='vast'" in server.log)
+            wait_for_more(server, states, 10)
+        assert set(states) == {"asleep"}
+        assert "Adding 1 replica to Deployment(name='tiny'" not in server.log[earlier:]
+
+    def test_a_wait_for_what_no_node_has_is_explained_and_ends(self, server):
+        assert "huge: no node has 0.1 CPU and 8 GPU, so it cannot start until one joins" in server.log
+        reason = "waiting for a node with 0.1 CPU and 8 GPU, and the cluster has none"
+        reply = httpx.post(f"{server.url}/strict/models/huge", json={"inputs": "x"}, timeout=60)
+        assert (reply.status_code, "retry-after" in reply.headers) == (503, True)
+        assert (
+            reply.json()["error"]
+            == f"model 'huge' was not ready within 3 seconds (limits.wait_seconds): it is {reason}"
+        )
+        server.wait_for(lambda: f"huge: a replica is {reason}" in server.log)
+
+    def test_device_cuda_fails_without_cuda(self, server):
+        def refusal():
+            return httpx.post(f"{server.url}/strict/models/cuda", json={"inputs": "x"}, timeout=60).json()["error"]
+
+        server.wait_for(
+            lambda: "failed to load: Ray gave this replica a GPU, but torch finds no usable CUDA" in refusal()
+        )
+
+    def test_a_request_wakes_a_model(self, server, cluster):
+        wait_until_asleep(server, cluster)
+        assert complete(server, "tiny")["usage"]["completion_tokens"] == GREEDY["max_tokens"]
+        assert cluster.nodes_of("tiny") < cluster.gpu_nodes
+        server.wait_for(lambda: "no usable CUDA device, so it runs on the CPU" in server.log)
+
+    def test_load_spreads_a_model_over_both_gpus_and_conversations_keep_to_their_replica(self, server, cluster):
+        def say(messages):
+            body = {"model": "tiny", "messages": messages, "max_tokens": 4}
+            return httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120).raise_for_status().json()
+
+        with on_both_nodes(server, cluster), ThreadPoolExecutor(4) as pool:
+            assert cluster.nodes_of("tiny") == cluster.gpu_nodes
+            openings = [[{"role": "user", "content": f"{number} is my number. " * 40}] for number in range(16)]
+            first = list(pool.map(say, openings))
+            more = [{"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Which is it?"}]
+            second = [say(opening + more) for opening in reversed(openings)]
+        # By chance, each would find its prefix half of the time.
+        for before, after in zip(first, reversed(second), strict=True):
+            assert after["usage"]["prompt_tokens_details"]["cached_tokens"] > 0.9 * before["usage"]["prompt_tokens"]
+
+    def test_a_busy_engine_is_kept(self, server, cluster):
+        earlier = len(server.log)
+        with on_both_nodes(server, cluster):
+            before = cluster.replicas("tiny")
+            (cluster.folder / "long step").touch()
+            server.wait_for(lambda: not (cluster.folder / "long step").exists())
+        assert cluster.replicas("tiny") & before
+        assert "failed its health check" not in server.log[earlier:]
+
+    @pytest.mark.parametrize(
+        ("fault", "logged"),
+        [
+            ("kill", "tiny: a replica was lost during this request"),
+            ("die", "failed its health check and exits: the model's engine has stopped"),
+            ("hang", "failed its health check and exits: the model's engine has made no progress"),
+        ],
+        ids=["killed", "dead engine", "stuck engine"],
+    )
+    def test_a_lost_replica_is_replaced_and_no_plain_request_fails(self, server, cluster, fault, logged):
+        with on_both_nodes(server, cluster) as texts:
+            before, earlier = cluster.replicas("tiny"), len(server.log)
+            if fault == "kill":
+                next(iter(before)).kill()
+            else:
+                (cluster.folder / fault).touch()
+            server.wait_for(lambda: logged in server.log[earlier:], 120)
+            server.wait_for(lambda: cluster.replicas("tiny") - before, 120)
+            assert len(cluster.replicas("tiny") & before) == 1
+            wait_for_more(server, texts, 4 * TARGET)
+            counted = r'^ray_modelyard_retries_total\{.*model="tiny"'
+            wait_until(lambda: re.search(counted, scrape(cluster.metrics_url, cluster.folder), re.MULTILINE))
+
+    def test_scaling_down_drains_streams_and_silence_leads_to_zero(self, server, cluster):
+        tokens = 3000
+        with on_both_nodes(server, cluster):
+            both = cluster.replicas("tiny")
+        with cluster.slowed():
+            streams = [Stream(server, "tiny", tokens) for _ in range(TARGET - 1)]
+            wait_for_replicas(server, "tiny", 1)
+            for stream in streams:
+                wait_for_more(server, stream.events, 20)
+            assert (
+                cluster.replicas("tiny") == both
+            )  # the one that Serve is stopping holds a stream, or it would be gone
+        for *chunks, usage, last in (stream.reading.result() for stream in streams):
+            assert (chunks[-1]["choices"][0]["finish_reason"], last) == ("length", "[DONE]")
+            assert usage["usage"]["completion_tokens"] == tokens
+        with pytest.raises(httpx.ReadTimeout), cluster.slowed():  # a client that gives up must not keep the model awake
+            httpx.post(f"{server.url}/v1/completions", json=GREEDY | {"max_tokens": 30_000}, timeout=2)
+        wait_until_asleep(server, cluster)
 
 
-def test_a_wait_for_what_no_node_has_is_explained_and_ends(server):
-    assert "huge: no node has 0.1 CPU and 8 GPU, so it cannot start until one joins" in server.log
-    reason = "waiting for a node with 0.1 CPU and 8 GPU, and the cluster has none"
-    reply = httpx.post(f"{server.url}/strict/models/huge", json={"inputs": "x"}, timeout=60)
-    assert (reply.status_code, "retry-after" in reply.headers) == (503, True)
-    assert reply.json()["error"] == f"model 'huge' was not ready within 3 seconds (limits.wait_seconds): it is {reason}"
-    server.wait_for(lambda: f"huge: a replica is {reason}" in server.log)
+class TestTwoModelsOnOneNode:
+    NODES = 1
 
+    def test_two_models_share_the_gpu(self, server, cluster):
+        with ThreadPoolExecutor() as pool:
+            replies = list(pool.map(lambda model: complete(server, model), ("half", "eyes")))
+        assert [reply["usage"]["completion_tokens"] for reply in replies] == [GREEDY["max_tokens"]] * 2
+        [node] = cluster.nodes_of("half") | cluster.nodes_of("eyes")
+        assert node in cluster.gpu_nodes
 
-def test_device_cuda_fails_without_cuda(server):
-    def refusal():
-        return httpx.post(f"{server.url}/strict/models/cuda", json={"inputs": "x"}, timeout=60).json()["error"]
+    def test_the_image_pool_grows_without_the_model_and_survives_a_lost_replica(self, server, cluster, photos):
+        complete(server, "eyes")
+        [first] = cluster.replicas("images")
+        urls = [f"http://127.0.0.1:{photos.server_port}/{number}.png" for number in range(12)]
+        with ThreadPoolExecutor(len(urls)) as pool:
+            try:
+                replies = pool.map(lambda url: describe(server, url), urls)
+                server.wait_for(lambda: len(cluster.replicas("images")) == 2, 300)
+                assert cluster.nodes_of("images").isdisjoint(cluster.gpu_nodes)
+                assert server.log.count("Adding 1 replica to Deployment(name='eyes'") == 1
+                first.kill()
+                server.wait_for(lambda: "eyes: a replica was lost" in server.log, 120)
+            finally:
+                photos.open.set()
+            assert len(set(replies)) == 1  # the pixels crossed from the head to the model's node
 
-    server.wait_for(lambda: "failed to load: Ray gave this replica a GPU, but torch finds no usable CUDA" in refusal())
-
-
-def test_a_request_wakes_a_model(server, cluster):
-    assert (server.info("tiny")["state"], cluster.replicas("tiny")) == ("asleep", set())
-    assert complete(server, "tiny")["usage"]["completion_tokens"] == GREEDY["max_tokens"]
-    assert cluster.nodes_of("tiny") < cluster.gpu_nodes
-    server.wait_for(lambda: "no usable CUDA device, so it runs on the CPU" in server.log)
-
-
-def test_load_spreads_a_model_over_both_gpus_and_conversations_keep_to_their_replica(server, cluster):
-    def say(messages):
-        body = {"model": "tiny", "messages": messages, "max_tokens": 4}
-        return httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120).raise_for_status().json()
-
-    with on_both_nodes(server, cluster), ThreadPoolExecutor(4) as pool:
-        assert cluster.nodes_of("tiny") == cluster.gpu_nodes
-        openings = [[{"role": "user", "content": f"{number} is my number. " * 40}] for number in range(16)]
-        first = list(pool.map(say, openings))
-        more = [{"role": "assistant", "content": "Noted."}, {"role": "user", "content": "Which is it?"}]
-        second = [say(opening + more) for opening in reversed(openings)]
-    # By chance, each would find its prefix half of the time.
-    for before, after in zip(first, reversed(second), strict=True):
-        assert after["usage"]["prompt_tokens_details"]["cached_tokens"] > 0.9 * before["usage"]["prompt_tokens"]
-
-
-def test_a_busy_engine_is_kept(server, cluster):
-    with on_both_nodes(server, cluster):
-        before = cluster.replicas("tiny")
-        (cluster.folder / "long step").touch()
-        server.wait_for(lambda: not (cluster.folder / "long step").exists())
-    assert cluster.replicas("tiny") & before
-    assert "failed its health check" not in server.log
-
-
-@pytest.mark.parametrize(
-    ("fault", "logged"),
-    [
-        ("kill", "tiny: a replica was lost during this request"),
-        ("die", "failed its health check and exits: the model's engine has stopped"),
-        ("hang", "failed its health check and exits: the model's engine has made no progress"),
-    ],
-    ids=["killed", "dead engine", "stuck engine"],
-)
-def test_a_lost_replica_is_replaced_and_no_plain_request_fails(server, cluster, fault, logged):
-    with on_both_nodes(server, cluster) as texts:
-        before = cluster.replicas("tiny")
-        if fault == "kill":
-            next(iter(before)).kill()
-        else:
-            (cluster.folder / fault).touch()
-        server.wait_for(lambda: logged in server.log, 120)
-        server.wait_for(lambda: cluster.replicas("tiny") - before, 120)
-        assert len(cluster.replicas("tiny") & before) == 1
-        wait_for_more(server, texts, 4 * TARGET)
-        counted = r'^ray_modelyard_retries_total\{.*model="tiny"'
-        wait_until(lambda: re.search(counted, scrape(cluster.metrics_url, cluster.folder), re.MULTILINE))
-
-
-def test_scaling_down_drains_streams_and_silence_leads_to_zero(server, cluster):
-    tokens = 3000
-    with on_both_nodes(server, cluster):
-        both = cluster.replicas("tiny")
-    with cluster.slowed():
-        streams = [Stream(server, "tiny", tokens) for _ in range(TARGET - 1)]
-        wait_for_replicas(server, "tiny", 1)
-        for stream in streams:
-            wait_for_more(server, stream.events, 20)
-        assert cluster.replicas("tiny") == both  # the one that Serve is stopping holds a stream, or it would be gone
-    for *chunks, usage, last in (stream.reading.result() for stream in streams):
-        assert (chunks[-1]["choices"][0]["finish_reason"], last) == ("length", "[DONE]")
-        assert usage["usage"]["completion_tokens"] == tokens
-    with pytest.raises(httpx.ReadTimeout), cluster.slowed():  # a client that gives up must not keep the model awake
-        httpx.post(f"{server.url}/v1/completions", json=GREEDY | {"max_tokens": 30_000}, timeout=2)
-    server.wait_for(lambda: server.info("tiny")["state"] == "asleep" and not cluster.replicas("tiny"), 120)
+    def test_a_stream_whose_replica_dies_ends_with_an_error_event(self, server, cluster):
+        with cluster.slowed():
+            stream = Stream(server, "half", 30_000)
+            for replica in cluster.replicas("half"):
+                replica.kill()
+            first, *_, last = stream.reading.result(timeout=120)
+        assert "choices" in first
+        assert last["error"]["message"] == "a replica of model 'half' was lost during the reply"
 
 
 def test_a_node_dies_and_no_plain_request_fails(server, cluster):
@@ -272,41 +325,9 @@ def test_a_node_dies_and_no_plain_request_fails(server, cluster):
     assert server.log.count("a replica was lost") > lost
 
 
-def describe(server, url):
-    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What is this?"}]
-    body = {"model": "eyes", "messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
-    reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=START_SECONDS)
-    return str(reply.raise_for_status().json()["choices"])
-
-
-def test_two_models_share_the_gpu_that_is_left(server, cluster):
-    with ThreadPoolExecutor() as pool:
-        replies = list(pool.map(lambda model: complete(server, model), ("half", "eyes")))
-    assert [reply["usage"]["completion_tokens"] for reply in replies] == [GREEDY["max_tokens"]] * 2
-    [node] = cluster.nodes_of("half") | cluster.nodes_of("eyes")
-    assert node in cluster.gpu_nodes
-
-
-def test_the_image_pool_grows_without_the_model_and_survives_a_lost_replica(server, cluster, photos):
-    complete(server, "eyes")
-    [first] = cluster.replicas("images")
-    urls = [f"http://127.0.0.1:{photos.server_port}/{number}.png" for number in range(12)]
-    with ThreadPoolExecutor(len(urls)) as pool:
-        try:
-            replies = pool.map(lambda url: describe(server, url), urls)
-            server.wait_for(lambda: len(cluster.replicas("images")) == 2, 300)
-            assert cluster.nodes_of("images").isdisjoint(cluster.gpu_nodes)
-            assert server.log.count("Adding 1 replica to Deployment(name='eyes'") == 1
-            first.kill()
-            server.wait_for(lambda: "eyes: a replica was lost" in server.log, 120)
-        finally:
-            photos.open.set()
-        assert len(set(replies)) == 1  # the pixels crossed from the head to the model's node
-
-
 def test_scaling_under_deployments_restarts_nothing(server, cluster):
     complete(server, "half")
-    before = [cluster.replicas(name) for name in ("half", "ingress")]
+    before, earlier = [cluster.replicas(name) for name in ("half", "ingress")], len(server.log)
     config = yaml.safe_load(server.log_path.with_name("config.yaml").read_text())
     config["applications"][0]["deployments"] = [
         {"name": "half", "autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}
@@ -314,22 +335,14 @@ def test_scaling_under_deployments_restarts_nothing(server, cluster):
     (cluster.folder / "scaled.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     command = [sys.executable, *SERVE_RUN, str(cluster.folder / "scaled.yaml"), "--non-blocking"]
     subprocess.run(command, env=cluster.environment, cwd=ROOT, check=True, timeout=START_SECONDS)
-    server.wait_for(lambda: server.log.count("Adding 1 replica to Deployment(name='half'") == 2, 120)
+    server.wait_for(lambda: "Adding 1 replica to Deployment(name='half'" in server.log[earlier:], 120)
+    wait_for_replicas(server, "half", 2)
     complete(server, "half")
-    assert [cluster.replicas(name) for name in ("half", "ingress")] == before
+    assert before[0] < cluster.replicas("half")
+    assert cluster.replicas("ingress") == before[1]
 
 
-def test_a_stream_whose_replica_dies_ends_with_an_error_event(server, cluster):
-    with cluster.slowed():
-        stream = Stream(server, "half", 30_000)
-        for replica in cluster.replicas("half"):
-            replica.kill()
-        first, *_, last = stream.reading.result(timeout=120)
-    assert "choices" in first
-    assert last["error"]["message"] == "a replica of model 'half' was lost during the reply"
-
-
-def test_ctrl_c_ends_the_cluster(cluster):
+def test_ctrl_c_ends_the_cluster(server, cluster):
     script, *started_by_it = process_tree(cluster.pid)
     script.send_signal(signal.SIGINT)
 

@@ -15,6 +15,7 @@ from tests.support.server import running_server, wait_until
 
 KEY = {"Authorization": "Bearer sesame"}
 CAPACITY = 4
+WHEEL = "./greeting-1.0-py3-none-any.whl"
 SHORT = {"model": "tiny", "prompt": "a secret prompt", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 ENDLESS = SHORT | {"max_tokens": 30_000}
 HANDLER = """
@@ -63,11 +64,15 @@ def server(folder, tiny_model):
     models = {
         "tiny": {"family": "causal", "source": str(tiny_model), "max_batch": 2, "max_queue": 2, "threads": 1},
         "absent": {"family": "causal", "source": str(folder / "absent")},
-        "own.code": write_handler(folder / "good", "./greeting-1.0-py3-none-any.whl") | {"threads": 3},
+        "own.code": write_handler(folder / "good", WHEEL),
+        # Only one test wakes it, so it is still to load whenever that test runs.
+        "held": write_handler(folder / "held", WHEEL) | {"threads": 3, "autoscaling": {"min_replicas": 0}},
         "uninstallable": write_handler(folder / "bad", "no-such-package"),
     }
+    (folder / "good/go").touch()
     python = thin_python(folder / "venv")
-    with running_server({"models": models}, {"MODELYARD_API_KEY": "sesame"}, wait=False, python=python) as server:
+    with running_server({"models": models}, {"MODELYARD_API_KEY": "sesame"}, python=python) as server:
+        server.wait_for(lambda: "uninstallable: failed)" in server.log and "absent: failed," in server.log)
         yield server
 
 
@@ -79,26 +84,20 @@ def client(server):
 
 def test_an_early_request_waits_for_a_handler_and_its_requirements(server, client, folder):
     with ThreadPoolExecutor() as pool:
-        early = pool.submit(client.post, "/models/own.code", json={"inputs": "you"})
-        server.wait_for(lambda: "own.code: starting" in server.log)
-        assert server.info("own.code", headers=KEY)["state"] == "loading"
+        early = pool.submit(client.post, "/models/held", json={"inputs": "you"})
+        server.wait_for(lambda: "held: starting" in server.log)
+        assert server.info("held", headers=KEY)["state"] == "loading"
         assert not early.done()
-        (folder / "good/go").touch()
+        (folder / "held/go").touch()
         assert early.result().json() == {"text": "hello you", "threads": "3"}
-    assert server.wait_for(lambda: server.info("own.code", headers=KEY).get("engine")) == "handler"
-
-
-@pytest.fixture
-def settled(server, folder):
-    (folder / "good/go").touch()
-    server.wait_for(lambda: "uninstallable: failed)" in server.log and "absent: failed," in server.log)
+    assert server.info("held", headers=KEY)["engine"] == "handler"
 
 
 @pytest.mark.parametrize(
     ("name", "reason"),
     [("absent", "the folder 'absent' does not exist"), ("uninstallable", "its requirements could not be installed")],
 )
-def test_a_model_that_cannot_load_says_why_and_the_others_serve(server, client, settled, name, reason):
+def test_a_model_that_cannot_load_says_why_and_the_others_serve(server, client, name, reason):
     reply = client.post(f"/models/{name}", json={"inputs": "x"})
     assert (reply.status_code, "retry-after" in reply.headers) == (503, True)
     assert reason in reply.json()["error"]
@@ -114,7 +113,7 @@ def test_the_key_comes_from_the_environment(server):
     assert "sesame" not in server.log
 
 
-def test_refusals_cross_ray_intact_and_leave_no_traceback(server, client, settled):
+def test_refusals_cross_ray_intact_and_leave_no_traceback(server, client):
     before = len(server.log)
     for stream in (False, True):
         reply = client.post("/v1/completions", json=SHORT | {"prompt": "word " * 40_000, "stream": stream})
@@ -139,6 +138,13 @@ def test_a_list_of_prompts_and_tokenizing_go_through_the_router(client):
     assert [token["text"] for token in tokens] == ["Hello", " world"]
 
 
+async def test_lists_that_were_admitted_are_answered_whole_although_the_queue_is_short(server):
+    async with httpx.AsyncClient(base_url=server.url, headers=KEY, timeout=300) as crowd:
+        body = SHORT | {"prompt": [f"prompt {index}" for index in range(40)], "max_tokens": 2}
+        replies = await asyncio.gather(*(crowd.post("/v1/completions", json=body) for _ in range(CAPACITY)))
+    assert [(reply.status_code, len(reply.json()["choices"])) for reply in replies] == [(200, 40)] * CAPACITY
+
+
 def fills_the_batch(client):
     """Whether two streams get a first token, which they cannot while abandoned requests hold the batch."""
     with ExitStack() as stack:
@@ -148,7 +154,7 @@ def fills_the_batch(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_overload_is_refused_and_disconnects_free_every_place(server, client, settled, stream):
+async def test_overload_is_refused_and_disconnects_free_every_place(server, client, stream):
     expected = client.post("/v1/completions", json=SHORT).json()["choices"]
     before = len(server.log)
     async with httpx.AsyncClient(base_url=server.url, headers=KEY, timeout=300) as crowd:

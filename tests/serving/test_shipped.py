@@ -14,6 +14,9 @@ from PIL import Image
 
 from tests.support.server import ROOT, wait_until
 
+RETRIES = "ray_modelyard_retries_total"  # appears once a replica is lost: test_many_nodes.py scrapes it
+ANSWERED_IMAGES = ("ray_modelyard_requests_total", 'model="vision".*outcome="ok"')
+
 
 def ask(server, model, content, **options):
     body = {"model": model, "messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 24}
@@ -90,12 +93,11 @@ def test_vision_sees_a_video(shipped):
 
 
 def test_the_pools_refusal_reaches_the_caller(shipped):
-    before = len(shipped.log)
     reply = ask(shipped, "vision", question_about("image", b"no picture at all", "What is this?"))
     assert reply.status_code == 400
     assert reply.json()["error"]["message"].startswith("image 1:")
     shipped.wait_for(lambda: "vision: invalid" in shipped.log)
-    assert "Traceback" not in shipped.log[before:], shipped.log
+    assert "Traceback" not in shipped.log, shipped.log
 
 
 def test_the_ingress_has_not_loaded_torch(shipped):
@@ -117,17 +119,17 @@ def test_every_metric_in_the_dashboard_and_the_docs_is_scraped(shipped):
     for _ in range(2):
         answer(ask(shipped, "vision", picture("white"), max_tokens=2))
         answer(ask(shipped, "chat", "Count to ten. " * 8, max_tokens=2))
-    named.remove("ray_modelyard_retries_total")  # appears once a replica is lost: test_many_nodes.py scrapes it
+    named.remove(RETRIES)
 
     def missing():
         """Each process reports in its own time, so one scrape may lack what the next has."""
         exported = shipped.metrics()
-        wanted = {(metric, "") for metric in named} | {("ray_modelyard_requests_total", 'model="vision"')}
+        wanted = {(metric, "") for metric in named} | {ANSWERED_IMAGES}
         for query in (target["expr"] for panel in dashboard["panels"] for target in panel["targets"]):
             metric = re.search(r"ray_\w+", query)[0]
             grouped = re.search(r"by \((.*?)\)", query)[1].split(", ")
             labels = [f'{label}="' for label in grouped] + re.findall(r'\w+="\w+"', query)
-            wanted |= {(metric, label) for label in labels if metric in named}
+            wanted |= {(metric, label) for label in labels if metric != RETRIES}
         return [each for each in wanted if not re.search(r"^{}\{{.*{}".format(*each), exported, re.MULTILINE)]
 
     wait_until(lambda: not missing(), explain=lambda: f"not scraped: {missing()}")

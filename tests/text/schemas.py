@@ -8,6 +8,8 @@ def record(**properties):
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
+# With `oneOf` in it, a schema leaves room for any further keys, so a reply to it need not finish.
+OPEN = record(pet={"oneOf": [record(kind={"const": k}, age=SMALL) | {"additionalProperties": False} for k in "ab"]})
 SCHEMAS = [
     record(name=SHORT, age=SMALL),
     record(mood={"enum": ["glad", "sad", "so {so}"]}, sure={"type": "boolean"}),
@@ -16,6 +18,6 @@ SCHEMAS = [
     record(code={"type": "string", "pattern": "^[0-9]{3}$"}, day={"type": "string", "format": "date"}),
     record(home={"$ref": "#/$defs/Place"})
     | {"$defs": {"Place": record(city=SHORT, floor={"$ref": "#/$defs/Small"}), "Small": SMALL}},
-    record(pet={"oneOf": [record(kind={"const": kind}, age=SMALL) | {"additionalProperties": False} for kind in "ab"]}),
+    OPEN,
     {"type": "object", "properties": {"a": SMALL, "b": {"type": "string", "minLength": 2, "maxLength": 4}}},
 ]
