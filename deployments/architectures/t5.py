@@ -28,6 +28,9 @@ class T5(Architecture):
             keys, values = (project(states).unflatten(1, (cross.n_heads, -1)) for project in (cross.k, cross.v))
             cache.write(layer, slot_mapping, keys, values)
 
+    def is_encoded(self, admission: Admission) -> bool:
+        return tuple(admission.source) in self.encoder_cache
+
     def call_model(self, inputs: StepInputs, **kwargs: Any) -> torch.Tensor:
         # Without an encoder state the layers would skip cross-attention. `attend` never reads this one.
         placeholder = inputs.positions.new_zeros(1, 1, self.config.d_model, dtype=self.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from deployments.engine.architecture import Architecture
-from deployments.engine.batch import Admission, Chunk
+from deployments.engine.batch import Admission, Chunk, PlacedMedia
 from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.kv_cache.storage import KVCache
 from deployments.engine.step_inputs import StepInputs
@@ -32,14 +32,15 @@ class Vision(Architecture):
 
     def encode(self, admission: Admission, cache: KVCache) -> None:
         embeddings = []
-        for placed in admission.media:
-            if placed.positions[-1] < admission.num_cached:
-                continue
+        for placed in _uncached_media(admission):
             encoded = self.encoder_cache.get(placed.media.digest, partial(self._encode, placed.media))
             if len(encoded) != len(placed.positions):
                 raise ValueError(f"{len(encoded)} embeddings for {len(placed.positions)} placeholder tokens")
             embeddings.append((placed.positions, encoded))
         self._embeddings[admission.slot] = embeddings
+
+    def is_encoded(self, admission: Admission) -> bool:
+        return all(placed.media.digest in self.encoder_cache for placed in _uncached_media(admission))
 
     def release(self, slot: int) -> None:
         self._embeddings.pop(slot, None)
@@ -73,3 +74,8 @@ class Vision(Architecture):
             }
             features += [each.flatten(0, -2) for each in encode(**moved, return_dict=True).pooler_output]
         return torch.cat(features).to(self.device, self.dtype)
+
+
+def _uncached_media(admission: Admission) -> list[PlacedMedia]:
+    """Those that the cached prefix does not cover."""
+    return [placed for placed in admission.media if placed.positions[-1] >= admission.num_cached]

@@ -58,6 +58,10 @@ class Architecture:
     def encode(self, admission: Admission, cache: KVCache) -> None:
         """Runs the encoders of a sequence that has a source or media, before its first chunk."""
 
+    def is_encoded(self, admission: Admission) -> bool:
+        """Whether `encode` would find all its work in the encoder cache, and so need not wait its turn."""
+        return False
+
     def release(self, slot: int) -> None:
         """Drops what `encode` kept for the slot."""
 

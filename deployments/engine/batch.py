@@ -28,7 +28,7 @@ class Admission:
     params: SamplingParams
     source: list[int] = field(default_factory=list)  # what a text encoder reads
     media: list[PlacedMedia] = field(default_factory=list)
-    adapter: int = 0  # which weights its rows are computed with; 0 is the model's own
+    adapter: int = 0  # only sequences with the same one share prefixes; the runner has just 0, the model's own weights
     num_cached: int = 0  # the tokens whose keys and values are in `cached_pages` already
     cached_pages: list[int] = field(default_factory=list)
     source_pages: list[int] = field(default_factory=list)

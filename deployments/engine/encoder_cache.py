@@ -12,6 +12,9 @@ class EncoderCache:
         self.misses = 0
         self._cache: LRUCache[Hashable, torch.Tensor] = LRUCache(max_bytes, getsizeof=lambda tensor: tensor.nbytes)
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._cache
+
     def get(self, key: Hashable, encode: Callable[[], torch.Tensor]) -> torch.Tensor:
         if (encoded := self._cache.get(key)) is not None:
             self.hits += 1

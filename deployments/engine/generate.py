@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from deployments.engine.failures import NO_TOKEN, public_error
 from deployments.engine.sampling.logprobs import score
-from deployments.engine.sampling.params import Sample, SamplingParams
+from deployments.engine.sampling.params import NOT_WITH_BEAMS, Sample, SamplingParams
 from deployments.engine.sampling.sampler import Sampler
 from deployments.engine.sequence import Output, Sequence, SequenceStatus
 from deployments.engine.tasks import Task, pause
@@ -18,7 +18,8 @@ from deployments.protocol import EngineLoad
 from deployments.protocol.errors import GenerationFailed, ModelyardError
 
 # The parameters that `generate` does not know, or that reach it under another name.
-_NOT_PASSED = {"stop", "seed", "ignore_eos", "logit_bias", "frequency_penalty", "presence_penalty", "max_length"}
+_NOT_PASSED = {*NOT_WITH_BEAMS, "stop", "seed", "logit_bias", "max_length"}
+_SCORED_ROWS = 256  # at a time, since scoring copies its logits
 
 
 class GenerateEngine:
@@ -38,14 +39,13 @@ class GenerateEngine:
         self._waiting: list[list[Sequence]] = []  # for each call: one sequence, or all choices of one beam search
         self._running: list[Sequence] = []
         self._task: Task | None = None
-        self._last_group: object = None
         self._outputs: list[Output] = []
         # The checkpoint's settings are already in each sequence's parameters; left here, they would apply twice.
-        stated = model.generation_config
+        checkpoint = model.generation_config
         model.generation_config = GenerationConfig(
-            bos_token_id=stated.bos_token_id,
-            decoder_start_token_id=stated.decoder_start_token_id,
-            pad_token_id=stated.pad_token_id or 0,
+            bos_token_id=checkpoint.bos_token_id,
+            decoder_start_token_id=checkpoint.decoder_start_token_id,
+            pad_token_id=checkpoint.pad_token_id or 0,
         )
 
     def add(self, sequences: list[Sequence]) -> None:
@@ -65,10 +65,7 @@ class GenerateEngine:
         if self._task is None:
             if not self._waiting:
                 return []
-            # A request with several choices lets another request go between them.
-            self._running = min(self._waiting, key=lambda call: call[0].group == self._last_group)
-            self._waiting.remove(self._running)
-            self._last_group = self._running[0].group
+            self._running = self._waiting.pop(0)
             self._task = Task(partial(self._run, self._running))
         try:
             self._task.advance(self._step_tokens)
@@ -76,6 +73,8 @@ class GenerateEngine:
             self._fail(public_error(error))
         if self._task.dead:
             self._fail(GenerationFailed("`generate` returned before the sequence had ended"))
+            # The request has had its turn, so its other choices go to the back of the queue.
+            self._waiting.sort(key=lambda call: call[0].group == self._running[0].group)
             self._task, self._running = None, []
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -93,7 +92,10 @@ class GenerateEngine:
         inputs = self._inputs(first)
         if first.is_scoring:
             logits = self._model(**inputs, use_cache=False).logits[0, :-1]
-            scores = score(logits, first.tokens[1:], first.params.logprobs or 0)
+            scores = []
+            for start in range(0, len(logits), _SCORED_ROWS):
+                rows = slice(start, start + _SCORED_ROWS)
+                scores += score(logits[rows], first.tokens[1:][rows], first.params.logprobs or 0)
             for sequence in sequences:
                 sequence.prompt_scores = scores
         if not first.params.max_new_tokens:

@@ -86,8 +86,9 @@ class ModelRunner:
         return logits
 
     def _encode(self, slots: list[int], result: BatchResult) -> None:
+        """One encoder runs at a time, which bounds their memory and lets a second user of an image find it cached."""
         budget = float(self._step_tokens)
-        for slot in slots:
+        for slot in sorted(slots, key=lambda slot: not self.architecture.is_encoded(self._admissions[slot])):
             if slot not in self._encoders:
                 self._encoders[slot] = Task(partial(self.architecture.encode, self._admissions[slot], self.cache))
             try:

@@ -1,6 +1,5 @@
 """Decides which sequences hold a slot, and which of their tokens each step computes."""
 
-from bisect import insort
 from collections import Counter
 from collections.abc import Collection
 
@@ -14,7 +13,7 @@ _SCORED_TOKENS = 256
 
 
 class Scheduler:
-    """Requests share the slots and the pages equally; among equals, the first to come is the first served.
+    """Requests share the slots equally; among equals, the first to come is the first served.
 
     A preempted sequence gives up its slot and pages, and is computed again later. A sequence must fit in the cache
     alone, and the one that has run longest is never preempted, so every sequence ends.
@@ -32,7 +31,7 @@ class Scheduler:
         """`snapshot_slots` is for a model with recurrent layers."""
         self.pages = pages
         self.step_tokens = step_tokens
-        self.waiting: list[Sequence] = []  # in order of arrival
+        self.waiting: list[Sequence] = []  # the next to be served first
         self.running: dict[int, Sequence] = {}  # by slot, in order of admission
         self._max_length = max_length
         self._outgrown: list[Sequence] = []
@@ -40,10 +39,9 @@ class Scheduler:
         self._prefixes = PrefixCache(pages, snapshot_slots)
         self._free_slots = list(reversed(slots))
         self._released: list[int] = []  # slots that the runner has yet to be told of
-        self._last_finished: object = None  # a group
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda each: each.id)
+        self.waiting.append(sequence)
 
     def abort(self, ids: Collection[int]) -> None:
         self.waiting = [sequence for sequence in self.waiting if sequence.id not in ids]
@@ -92,34 +90,38 @@ class Scheduler:
     def _admit(self) -> list[Sequence]:
         admitted: list[Sequence] = []
         deferred: set[Sequence] = set()
-        while len(deferred) < len(self.waiting):
-            held = self._slots_held()
-            most = max(held.values(), default=0)
-            if not self._free_slots and most < 2:
-                break
-            # A request that has just had its turn lets another go first, which matters when there is a single slot.
-            sequence = min(
-                (each for each in self.waiting if each not in deferred),
-                key=lambda each: (held[each.group], each.group == self._last_finished),
-            )
+        while sequence := self._admit_next(deferred):
+            admitted.append(sequence)
+        return [each for each in admitted if each.status is not SequenceStatus.WAITING]  # or it was preempted again
+
+    def _admit_next(self, deferred: set[Sequence]) -> Sequence | None:
+        """Starts a sequence of the request that holds the fewest slots. Those in `deferred` sit this step out."""
+        held = self._slots_held()
+        if not self._free_slots and max(held.values()) < 2:
+            return None
+        for sequence in sorted(self.waiting, key=lambda each: held[each.group]):
+            if sequence in deferred:
+                continue
             found = self._prefixes.find(sequence)
-            if self._prefixes.is_coming(sequence, len(found), self.running.values()):
+            if self._prefixes.await_prefix(sequence, len(found), self.running.values()):
                 deferred.add(sequence)
-            elif self._has_room(sequence, found):
-                self._start(sequence, found)
-                admitted.append(sequence)
-            elif most >= held[sequence.group] + 2:
+                continue
+            while not self._has_room(sequence, found):
+                # Another request gives up a slot only if it is left with at least as many as this one will have.
+                if max(held.values(), default=0) < held[sequence.group] + 2:
+                    return None
                 deferred.add(victim := self._victim(held))
                 self._preempt(victim)
-            else:
-                break
-        return [each for each in admitted if each.status is not SequenceStatus.WAITING]  # or it was preempted again
+                held, found = self._slots_held(), self._prefixes.find(sequence)
+            self._start(sequence, found)
+            return sequence
+        return None
 
     def _has_room(self, sequence: Sequence, found: list[int]) -> bool:
         new = self.pages.needed(len(sequence.tokens)) - len(found) + self.pages.needed(len(sequence.source))
-        revived = sum(page not in self.pages.holders for page in found)
+        unheld = sum(page not in self.pages.holders for page in found)  # these count as available until it takes them
         # A spare page for each running sequence keeps the newcomer from being preempted again at once.
-        return bool(self._free_slots) and new + revived + len(self.running) <= self.pages.available
+        return bool(self._free_slots) and new + unheld + len(self.running) <= self.pages.available
 
     def _start(self, sequence: Sequence, found: list[int]) -> None:
         self.waiting.remove(sequence)
@@ -170,6 +172,8 @@ class Scheduler:
     def _complete(self, chunk: Chunk, result: BatchResult) -> Output | None:
         sequence = self.running[chunk.slot]
         sequence.num_computed = chunk.stop
+        if chunk.stop >= sequence.isolated_until:
+            sequence.isolated_until = 0
         self._prefixes.publish(sequence, chunk)
         if chunk.targets is not None:
             sequence.prompt_scores[chunk.start :] = result.prompt_scores[chunk.slot]
@@ -186,12 +190,16 @@ class Scheduler:
     def _retire(self) -> None:
         for sequence in list(self.running.values()):
             if sequence.status is SequenceStatus.FINISHED:
-                self._last_finished = sequence.group
+                self._end_turn(sequence.group)
                 self._release(sequence)
             elif self._max_length and len(sequence.tokens) > self._max_length:
                 sequence.status = SequenceStatus.WAITING
                 self._outgrown.append(sequence)
                 self._release(sequence)
+
+    def _end_turn(self, group: object) -> None:
+        """Sends the request's other sequences to the back of the queue."""
+        self.waiting.sort(key=lambda sequence: sequence.group == group)
 
     def _slots_held(self) -> Counter[object]:
         return Counter(sequence.group for sequence in self.running.values())
@@ -203,7 +211,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         sequence.status = SequenceStatus.WAITING
         self._release(sequence)
-        self.add(sequence)
+        self.waiting.insert(0, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         del self.running[sequence.slot]

@@ -47,9 +47,9 @@ class Sequence:
     constraint: Constraint | None = None
     scored: bool = False  # its prompt's log-probabilities are wanted, so none of the prompt may be skipped
     group: object = field(default_factory=object)  # equal for all sequences of one request, which share its turn
-    adapter: int = 0
+    adapter: int = 0  # see Admission
 
-    id: int = field(default_factory=count().__next__)  # ascending, so it also gives the order of arrival
+    id: int = field(default_factory=count().__next__)
     status: SequenceStatus = SequenceStatus.WAITING
     prompt_scores: list[Sample] = field(default_factory=list)
     cached_tokens: int = 0  # prompt tokens that an earlier sequence had computed

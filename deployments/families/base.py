@@ -11,11 +11,13 @@ class Family:
 
     The config, the API and the worker all read that description. So a family's file imports Ray, torch and the
     packages above this one only inside the methods that run in a replica.
+
+    app.py binds the class to the model's name, the settings and its GPUs. serving/backend.py calls its methods.
     """
 
     name: ClassVar[str]  # the value of `family` in a config
     auto_class: ClassVar[str | None] = None  # the class of transformers that loads it
-    model_types: ClassVar[str | None] = None  # the name of transformers' table of the types that this class loads
+    auto_mapping: ClassVar[str | None] = None  # the name of transformers' table of the types that this class loads
     pipeline_tag: ClassVar[str | None] = None  # the Hub's name for its task
     encoder_decoder: ClassVar[bool] = False
     reads_media: ClassVar[bool] = False  # takes images and video, so it needs a processor and the image pool

@@ -6,5 +6,5 @@ from deployments.families.generative import GenerativeModel
 class CausalModel(GenerativeModel):
     name = "causal"
     auto_class = "AutoModelForCausalLM"
-    model_types = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
+    auto_mapping = "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES"
     pipeline_tag = "text-generation"

@@ -6,6 +6,6 @@ from deployments.families.generative import GenerativeModel
 class VisionModel(GenerativeModel):
     name = "vision"
     auto_class = "AutoModelForImageTextToText"
-    model_types = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
+    auto_mapping = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES"
     pipeline_tag = "image-text-to-text"
     reads_media = True

@@ -33,9 +33,9 @@ def family_of(folder: Path, source: str) -> type[Family]:
     if not any(name.endswith(heads) for name in config.get("architectures") or ()):
         # Vision comes first: several of its types would also load as causal models, without their image encoder.
         for family in sorted(FAMILIES.values(), key=lambda family: not family.reads_media):
-            if not family.model_types or (family.encoder_decoder and config.get("is_encoder_decoder") is False):
+            if not family.auto_mapping or (family.encoder_decoder and config.get("is_encoder_decoder") is False):
                 continue
-            native = getattr(modeling_auto, family.model_types)
+            native = getattr(modeling_auto, family.auto_mapping)
             if model_type in native or family.auto_class in config.get("auto_map", ()):
                 return family
     raise LoadFailed(

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from deployments.engine.sampling.params import SamplingParams
+from deployments.engine.sampling.params import NOT_WITH_BEAMS, SamplingParams
 from deployments.protocol import Request
 from deployments.protocol.errors import ContextTooLong, InvalidRequest
 from deployments.protocol.parameters import Parameters, token_ids
@@ -127,7 +127,7 @@ def checkpoint_parameters(stated: dict[str, Any]) -> Parameters:
 def _check_beams(request: Request, params: SamplingParams) -> None:
     if request.n > params.num_beams:
         raise InvalidRequest(f"beam search with {params.num_beams} beams cannot return {request.n} sequences", "n")
-    for name in ("frequency_penalty", "presence_penalty", "ignore_eos"):
+    for name in NOT_WITH_BEAMS:
         if getattr(params.stated, name):
             raise InvalidRequest(f"{name} does not work with beam search; set num_beams to 1", name)
 

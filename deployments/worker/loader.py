@@ -47,11 +47,11 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
     model = load_model(settings, device, gpu_share)
     processor = load_processor(settings) if settings.traits.reads_media else None
     tokenizer = processor.tokenizer if processor else load_tokenizer(settings)
-    text_config, stated = model.config.get_text_config(decoder=True), model.generation_config
-    ends = [getattr(each, "eos_token_id", None) for each in (tokenizer, model.config, text_config, stated)]
+    text_config, generation = model.config.get_text_config(decoder=True), model.generation_config
+    ends = [getattr(each, "eos_token_id", None) for each in (tokenizer, model.config, text_config, generation)]
     eos_ids = frozenset(token for token in token_ids(ends) if 0 <= token < text_config.vocab_size)
     encoder_decoder = model.config.is_encoder_decoder
-    decoder_start = next(iter(token_ids([stated.decoder_start_token_id, stated.bos_token_id])), None)
+    decoder_start = next(iter(token_ids([generation.decoder_start_token_id, generation.bos_token_id])), None)
     if encoder_decoder and decoder_start is None:
         raise LoadFailed("the checkpoint states no decoder_start_token_id")
     codec = TextCodec(
@@ -68,7 +68,7 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
     batched = _try_batching(name, model, settings, context, vocab_size, gpu_share)
     decoding = DecodingDefaults(
         settings.defaults,
-        checkpoint_parameters(stated.to_diff_dict()),
+        checkpoint_parameters(generation.to_diff_dict()),
         eos_ids,
         vocab_size=vocab_size,
         context=batched.context if batched else context,

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 import torch
 
-from deployments.engine import core, runner
+from deployments.engine import core, runner, tasks
 from deployments.engine.sampling import sampler
 from deployments.engine.sampling.restrictions import Restrictor
 from deployments.engine.sampling.sampler import Sampler
@@ -18,7 +18,7 @@ from deployments.protocol import Request
 from deployments.protocol.errors import GenerationFailed, Overloaded, Unavailable
 from deployments.protocol.parameters import Parameters
 from deployments.worker.outputs import ChoiceDecoder
-from tests.support.architectures import write_text_model
+from tests.support.architectures import llava, write_text_model, write_vision_model
 from tests.support.oracle import assert_idle, events_of, expected, reference_model, token_cases, tokens_of, working
 
 CASES = token_cases((20, 3, 35))
@@ -122,14 +122,34 @@ async def test_a_request_with_as_many_choices_as_slots_does_not_keep_another_out
         await assert_idle(worker)
 
 
-async def test_through_generate_a_request_waits_for_one_choice_of_another_and_not_for_all(tmp_path):
+async def test_through_generate_a_request_waits_for_one_choice_of_each_other_and_not_for_all(tmp_path):
     many = Request([5, 6], Parameters(max_new_tokens=100, ignore_eos=True), stream=True, n=32)
     with working(write_text_model("bloom", tmp_path), tmp_path) as worker:
         sequences = added_sequences(worker)
-        async with aclosing(worker.generate(many)) as running:
-            await anext(running)
+        async with aclosing(worker.generate(many)) as first, aclosing(worker.generate(many)) as second:
+            await asyncio.gather(anext(first), anext(second))
             assert len(await tokens_of(worker, [7], max_new_tokens=2, ignore_eos=True)) == 2
-            assert sequences[31].num_generated == 0
+            assert sequences[31].num_generated == sequences[63].num_generated == 0
+
+
+async def test_a_cached_image_does_not_wait_for_the_encoding_of_another(tmp_path):
+    known, _, _, new = await write_vision_model(llava, tmp_path)
+    begun, released = threading.Event(), threading.Event()
+
+    def encode_slowly(*_):
+        begun.set()
+        while not released.is_set():
+            tasks.pause()
+
+    with working("vision", tmp_path) as worker:
+        before = await tokens_of(worker, known.prompt, known.media, max_new_tokens=2)
+        worker.loaded.model.model.vision_tower.register_forward_pre_hook(encode_slowly)
+        slow = asyncio.create_task(tokens_of(worker, new.prompt, new.media, max_new_tokens=2))
+        await asyncio.to_thread(begun.wait)
+        async with asyncio.timeout(30):
+            assert await tokens_of(worker, known.prompt, known.media, max_new_tokens=2) == before
+        released.set()
+        assert len(await slow) == 2
 
 
 async def test_finished_tokens_are_sent_although_the_next_one_is_slow_to_come(llama):

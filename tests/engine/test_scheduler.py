@@ -178,11 +178,33 @@ def test_after_a_failed_step_only_the_sequence_at_fault_fails(snapshots):
     assert (decoding.num_generated, prefilling.num_generated) == (9, 2)
 
 
-def test_prompts_that_arrive_together_compute_their_prefix_once():
+def test_a_sequence_that_survived_a_failed_step_is_not_isolated_again():
     simulation = Simulation(pages=40)
-    sequences = [simulation.add([*range(20), 100 + own]) for own in range(3)]
+    stream, survivor = simulation.add([1], new=25), simulation.add([2] * 9, new=20, source=[7])
+    for _ in range(3):
+        simulation.step()
+    simulation.add([POISON])
+    simulation.step()
+    assert survivor.isolated_until
+    while not simulation.errors:
+        simulation.step()
+    assert (stream.isolated_until, survivor.isolated_until) == (0, 0)
+
+
+@pytest.mark.parametrize("snapshots", [None, 2], ids=["attention", "recurrent"])
+@pytest.mark.parametrize("own", [1, 30])
+def test_prompts_that_arrive_together_compute_their_prefix_once(snapshots, own):
+    simulation = Simulation(pages=60, snapshots=snapshots)
+    sequences = [simulation.add([*range(20), *[100 + index] * own]) for index in range(3)]
     simulation.run()
     assert [sequence.cached_tokens for sequence in sequences] == [0, 20, 20]
+
+
+def test_text_does_not_wait_for_the_encoder_of_a_request_with_the_same_prefix():
+    simulation = Simulation(pages=40)
+    simulation.add([9] * 13, media=[PlacedMedia(Media("video", b"a", "", {}), [10, 11])])
+    text = simulation.add([9] * 9)
+    assert simulation.step() == [text]
 
 
 def test_the_prefix_unused_for_longest_is_evicted_first():
@@ -247,9 +269,9 @@ def test_a_request_with_many_choices_does_not_keep_another_out(pages, max_batch)
 
 def test_with_one_slot_requests_take_turns_between_their_choices():
     simulation = Simulation(pages=40, max_batch=1)
-    choices = [simulation.add([1], new=5, group="many") for _ in range(4)]
+    choices = [simulation.add([1], new=5, group=group) for group in "aaabbb"]
     simulation.step()
     short = simulation.add([2])
     while not short.num_generated:
         simulation.step()
-    assert [each.num_generated for each in choices] == [5, 0, 0, 0]
+    assert [each.num_generated for each in choices] == [5, 0, 0, 5, 0, 0]

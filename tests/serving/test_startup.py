@@ -13,7 +13,7 @@ SETTINGS = parse_settings({"models": {name: {"family": "causal", "source": "org/
 class FixedMonitor:
     def __init__(self, host, prefix="/", **statuses):
         statuses = dict.fromkeys("ab", ModelStatus("ready")) | statuses
-        self._snapshot = Snapshot(host, 8000, prefix, statuses, frozenset(), 0)
+        self._snapshot = Snapshot(host, 8000, prefix, statuses, frozenset(), asked=0, taken=0)
 
     async def snapshot(self):
         return self._snapshot

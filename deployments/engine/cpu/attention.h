@@ -65,13 +65,13 @@ struct PagedAttention {
       const int count = std::min(KEY_BLOCK, end - block);
       const float *key[KEY_BLOCK], *value[KEY_BLOCK];
       for (int j = 0, page = block / page_size, row = block % page_size; j < KEY_BLOCK; j++) {
-        key[j] = keys.at(table[page], rows.key_head, row);  // past the end, the last again: an unused slot may hold NaN
+        key[j] = keys.at(table[page], rows.key_head, row);  // past the end, the last again: an unused row may hold NaN
         value[j] = values.at(table[page], rows.key_head, row);
         if (j + 1 < count && ++row == page_size) page++, row = 0;
       }
 
       for (int j = 0; j < count; j += TILE) {
-        if constexpr (VECTORS == 1) {  // decoding finds nothing in the caches
+        if constexpr (VECTORS == 1) {  // in decoding each key is read once, so it is not yet in the processor's caches
           for (int t = j; t < j + TILE; t++) {
             fetch(key[std::min(t + 2 * TILE, KEY_BLOCK - 1)], keys.width);
             fetch(value[t], values.width);

@@ -1,13 +1,14 @@
 """Finds how much of a sequence has been computed before."""
 
 from array import array
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable
 from hashlib import blake2b
 
 from deployments.engine.batch import Chunk
 from deployments.engine.kv_cache.allocator import PageAllocator
-from deployments.engine.sequence import Sequence
+from deployments.engine.sequence import Sequence, SequenceStatus
 
 # A conversation's next turn often renders the last few tokens of this prompt differently (an opened thinking block,
 # for one), so its snapshot is taken at least this far from the end.
@@ -34,13 +35,25 @@ class PrefixCache:
             pages.pop()
         return pages
 
-    def is_coming(self, sequence: Sequence, found: int, running: Iterable[Sequence]) -> bool:
-        """Whether a running sequence has yet to compute the page after the `found` ones, which is worth a wait."""
-        wanted = self._reusable(sequence)[found : found + 1]
-        end = (found + 1) * self._pages.size
-        return bool(wanted) and any(
-            other.num_computed < end and other.hashes[found : found + 1] == wanted for other in running
-        )
+    def await_prefix(self, sequence: Sequence, found: int, running: Iterable[Sequence]) -> bool:
+        """Whether a running sequence has yet to compute more than the `found` pages of this one's prefix.
+
+        That is worth a wait. With recurrent layers, the other is also told to keep its state where the two part.
+        """
+        hashes = self._reusable(sequence)
+        if found == len(hashes):
+            return False
+        for other in running:
+            if other.hashes[found : found + 1] != [hashes[found]]:
+                continue
+            if other.status is SequenceStatus.ENCODING and not sequence.media:  # text should not wait for a video
+                continue
+            end = _common_length(hashes, other.hashes) * self._pages.size
+            if other.num_computed < end:
+                if self._recurrent:
+                    other.snapshot_points.add(end)
+                return True
+        return False
 
     def resume(self, sequence: Sequence, pages: list[int]) -> None:
         """Starts the sequence from the pages that `find` gave."""
@@ -105,3 +118,8 @@ class PrefixCache:
                     digest.update(placed.media.digest)
             hashes.append(digest.digest())
         return hashes
+
+
+def _common_length(hashes: list[bytes], others: list[bytes]) -> int:
+    """Each hash covers all the pages before it, so two chains that differ once differ from there on."""
+    return bisect_left(range(min(len(hashes), len(others))), True, key=lambda index: hashes[index] != others[index])

@@ -10,7 +10,10 @@ import torch
 
 @dataclass(frozen=True)
 class KVSpec:
-    """What an attention layer stores for each token. A latent layer stores keys alone, with `value_width` 0."""
+    """What an attention layer stores for each token.
+
+    DeepSeek's latent attention stores one vector that serves as both key and value, so its `value_width` is 0.
+    """
 
     heads: int
     key_width: int

@@ -6,6 +6,9 @@ import numpy as np
 
 from deployments.protocol.parameters import Parameters
 
+# Beam search runs in transformers' `generate`, which does not know these settings.
+NOT_WITH_BEAMS = ("frequency_penalty", "presence_penalty", "ignore_eos")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
