@@ -124,8 +124,9 @@ def server(cluster, photos, tiny_model, standins):
         "limits": {"wait_seconds": 3},
         "models": {"huge": unplaceable, "vast": unplaceable, "cuda": tiny | {"autoscaling": asleep}},
     }
+    overrides = [{"name": "half", "autoscaling_config": asleep | {"upscale_delay_s": 0}}]
     applications = [
-        {"name": "modelyard", "import_path": "tests.serving.paced:build", "args": main},
+        {"name": "modelyard", "import_path": "tests.serving.paced:build", "args": main, "deployments": overrides},
         {"name": "strict", "route_prefix": "/strict", "import_path": "deployments.app:build", "args": strict},
     ]
     (cluster.folder / "config.yaml").write_text(yaml.safe_dump({"applications": applications}, sort_keys=False))
@@ -329,16 +330,14 @@ def test_scaling_under_deployments_restarts_nothing(server, cluster):
     complete(server, "half")
     before, earlier = [cluster.replicas(name) for name in ("half", "ingress")], len(server.log)
     config = yaml.safe_load(server.log_path.with_name("config.yaml").read_text())
-    config["applications"][0]["deployments"] = [
-        {"name": "half", "autoscaling_config": {"min_replicas": 2, "max_replicas": 2}}
-    ]
+    config["applications"][0]["deployments"][0]["autoscaling_config"] = {"min_replicas": 2, "max_replicas": 2}
     (cluster.folder / "scaled.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     command = [sys.executable, *SERVE_RUN, str(cluster.folder / "scaled.yaml"), "--non-blocking"]
     subprocess.run(command, env=cluster.environment, cwd=ROOT, check=True, timeout=START_SECONDS)
     server.wait_for(lambda: "Adding 1 replica to Deployment(name='half'" in server.log[earlier:], 120)
     wait_for_replicas(server, "half", 2)
     complete(server, "half")
-    assert before[0] < cluster.replicas("half")
+    assert before[0] < cluster.replicas("half"), server.log[earlier:]
     assert cluster.replicas("ingress") == before[1]
 
 
