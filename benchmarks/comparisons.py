@@ -52,7 +52,9 @@ def causal() -> None:
         servers.modelyard("causal", SMOLLM, {"HF_ASSETS_CACHE": empty}) as served,
     ):
         ours = {name: over_http(served, name) for name in names}
-        streamed = thrice(partial(client.run, served.url, mixed, stream=True), 100)
+        # In turns, since a virtual machine's speed can drift by more than streaming costs.
+        in_turns = [client.run(served.url, mixed, 100 + turn, stream=bool(turn % 2)) for turn in range(6)]
+        whole, streamed = median(in_turns[::2]), in_turns[1::2]
         peak = served.peak_megabytes()
         streams = {"modelyard": _streams(served)} | streams
     with servers.baseline(SMOLLM) as script:
@@ -72,7 +74,7 @@ def causal() -> None:
     shares = [f"{name} {ceiling.share(SMOLLM, median(ours[name]), WORKLOADS[name].clients):.0%}" for name in names]
     costs = {
         "Ray and HTTP, on `mixed`": f"{1 - rate / median(bare).rate:.0%} of the bare engine's {_rates(bare)} tokens/s",
-        "Streaming, on `mixed`": f"{1 - median(streamed).rate / rate:.0%}, leaving {_rates(streamed)} tokens/s",
+        "Streaming, on `mixed`": f"{1 - median(streamed).rate / whole.rate:.0%}, leaving {_rates(streamed)} tokens/s",
         "The machine's limits": f"{ceiling.flops / 1e9:.0f} GFLOP/s, {ceiling.bytes_a_second / 1e9:.0f} GB/s",
         "Share of those limits reached": ", ".join(shares),
         "Peak memory of the replica": f"{peak:.0f} MB (llama-server: {llama_peak:.0f} MB)",
