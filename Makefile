@@ -20,7 +20,7 @@ test: .venv/.dev
 
 # Needs chromium and curl on PATH.
 test-slow: .venv/.slow
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not compiled"
 
 # Every parity test on the compiled step. test-slow has one for each kind of step.
 test-compiled: .venv/.dev

@@ -8,7 +8,7 @@ from tests.support.oracle import assert_parity, chat_case, picture, reference_mo
 TEXT_MODELS = [
     ("seq2seq", "google/flan-t5-small"),
     ("causal", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    ("causal", "ibm-granite/granite-4.0-350m"),
+    pytest.param("causal", "ibm-granite/granite-4.0-350m", marks=pytest.mark.slow),
 ]
 
 
@@ -27,6 +27,7 @@ async def test_text_models_match_generate(family, source, on_path):
         await assert_parity(worker, model, story_cases(source))
 
 
+@pytest.mark.slow
 async def test_smolvlm_matches_generate(on_path):
     source, size = "HuggingFaceTB/SmolVLM-256M-Instruct", {"size": {"longest_edge": 512}}
     processor = AutoProcessor.from_pretrained(source, **size)
