@@ -13,13 +13,15 @@ from deployments.protocol.errors import ModelyardError
 from deployments.worker.outputs import ChoiceDecoder
 
 _BACKLOG = 64  # outputs; decoding many more at once would hold up the event loop
+_GRACE_SECONDS = 0.5  # how long a due message waits for one more token; a preempted sequence may not get one soon
 
 
 class Delivery:
     """A plain request's events go in one message. A stream's first token goes at once, and then each `interval()`.
 
     On a CPU, a message costs more than a small model's token, and even waking the event loop takes time from the
-    model. So the loop is woken only when it has something to do.
+    model. So the loop is woken only when it has something to do, and by a token rather than by a timer: the messages
+    of all streams then leave together after a step, in place of interrupting the next one again and again.
     """
 
     def __init__(self, stream: bool, interval: Callable[[], float], abort: Callable[[Collection[int]], None]) -> None:
@@ -28,22 +30,23 @@ class Delivery:
         self._abort = abort
         self._due = 0.0 if stream else math.inf  # when the next message may go
         self._outputs: deque[tuple[Output, float]] = deque()
-        self._wants_every_output = True
+        self._may_stop = False  # a stop string has to be looked for at every token
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
 
     def put(self, output: Output) -> None:
         """Called on the engine's thread."""
-        self._outputs.append((output, time.monotonic() - self._arrived))
-        urgent = self._wants_every_output or output.is_last or len(self._outputs) >= _BACKLOG
+        now = time.monotonic()
+        self._outputs.append((output, now - self._arrived))
+        urgent = self._may_stop or now >= self._due or output.is_last or len(self._outputs) >= _BACKLOG
         if urgent and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._woken.set)
 
     async def messages(self, decoders: dict[int, ChoiceDecoder]) -> AsyncGenerator[list[Event], None]:
-        may_stop = any(decoder.may_stop for decoder in decoders.values())
+        self._may_stop = any(decoder.may_stop for decoder in decoders.values())
         events: list[Event] = []
         while True:
-            await self._wait(may_stop, has_events=bool(events))
+            await self._wait(has_events=bool(events))
             error = self._decode(decoders, events)
             over = error is not None or all(decoder.finished for decoder in decoders.values())
             if events and (over or time.monotonic() >= self._due):
@@ -55,15 +58,14 @@ class Delivery:
             if over:
                 return
 
-    async def _wait(self, may_stop: bool, has_events: bool) -> None:
-        """Returns when a message is due or, while none can be, when `put` finds an output urgent."""
+    async def _wait(self, has_events: bool) -> None:
+        """Returns when `put` finds an output urgent, or when a message is overdue."""
         delay = self._due - time.monotonic()
-        self._wants_every_output = may_stop or delay <= 0
         self._woken.clear()
         if self._outputs or (has_events and delay <= 0):
             await asyncio.sleep(0)
             return
-        timer = self._loop.call_later(delay, self._woken.set) if 0 < delay < math.inf else None
+        timer = self._loop.call_later(delay + _GRACE_SECONDS, self._woken.set) if 0 < delay < math.inf else None
         try:
             await self._woken.wait()
         finally:
