@@ -4,21 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from deployments.config import ConfigError, Settings
+from deployments.config import ConfigError, ModelSettings, Settings
 from deployments.config.file import read_settings
 from deployments.planning.machine import this_machine
 from deployments.planning.plan import plan
 
 
-def run(config: Path, nodes: int | None, **stated: Any) -> None:
+def run(config: Path, nodes: int | None, sources: bool, **stated: Any) -> None:
     """`stated` holds the fields of a Node, each None unless it was given."""
     stated = {key: value for key, value in stated.items() if value is not None}
     here = nodes is None and not stated
     node = replace(this_machine(), **stated)
     cluster = [node] * (1 if nodes is None else nodes)
     applications = read_settings(config)
-    if here and (missing := [problem for settings in applications for problem in _missing_folders(settings)]):
-        raise ConfigError("\n".join(missing))
+    if problems := [problem for settings in applications for problem in _problems(settings, here, sources)]:
+        raise ConfigError("\n".join(problems))
 
     where = "this machine" if here else _counted(len(cluster), "node")
     print(f"{config} is valid. On {where} with {_counted(node.cpus, 'CPU')} and {_counted(node.gpus, 'GPU')}:")
@@ -34,14 +34,42 @@ def run(config: Path, nodes: int | None, **stated: Any) -> None:
             print(f"warning: {warning}")
 
 
-def _missing_folders(settings: Settings) -> list[str]:
-    """A Hub id has at most one slash. Whether its repository exists is for `fetch` to find out."""
+def source_problems(name: str, model: ModelSettings, *, hub: bool, base_must_exist: bool = True) -> list[str]:
+    """One line for each thing that is sure to stop the model from loading.
+
+    Hub ids are examined only if `hub`. A folder that is not here has no problems, since it may be on another machine;
+    `base_must_exist` says whether the base of an adapter that is here must be here too.
+    """
+    if _is_missing_folder(model.source):
+        return []
+    if not hub and not any(source and Path(source).is_dir() for source in (model.source, model.tokenizer)):
+        return []
+    from deployments.loading.checks import find_problems  # imports torch and transformers, which takes seconds
+
+    problems = find_problems(model, hub=hub, base_must_exist=base_must_exist)
+    return [f"models.{name}.{key}: {cause}" for key, cause in problems]
+
+
+def _problems(settings: Settings, here: bool, hub: bool) -> list[str]:
+    problems = []
+    for name, model in settings.models.items():
+        if here:
+            problems += _missing_folders(name, model)
+        problems += source_problems(name, model, hub=hub, base_must_exist=here)
+    return problems
+
+
+def _missing_folders(name: str, model: ModelSettings) -> list[str]:
     return [
         f"models.{name}.{key}: the folder {source} does not exist"
-        for name, model in settings.models.items()
         for key, source in (("source", model.source), ("tokenizer", model.tokenizer))
-        if source and (Path(source).is_absolute() or source.count("/") > 1) and not Path(source).is_dir()
+        if source and _is_missing_folder(source)
     ]
+
+
+def _is_missing_folder(source: str) -> bool:
+    """A Hub id has at most one slash."""
+    return (Path(source).is_absolute() or source.count("/") > 1) and not Path(source).is_dir()
 
 
 def _counted(count: float, noun: str) -> str:

@@ -14,8 +14,8 @@ from safetensors import safe_open
 
 from deployments.config import ModelSettings
 from deployments.loading.adapters import merge_adapter
-from deployments.loading.configs import family_of, is_native, load_config
-from deployments.loading.failures import explaining, label
+from deployments.loading.configs import check_family, is_native, load_config
+from deployments.loading.failures import explaining
 from deployments.loading.files import (
     INDEX,
     adapter_base,
@@ -26,6 +26,7 @@ from deployments.loading.files import (
     with_weights,
 )
 from deployments.loading.gpu_memory import card_bytes, weights_bytes
+from deployments.loading.listing import check_shards
 from deployments.loading.weights import embedding_rows, name_some
 from deployments.protocol.errors import LoadFailed
 
@@ -41,21 +42,16 @@ def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> 
     code = settings.trust_remote_code
     described = descriptions(settings.source, settings.revision, code)
     base = adapter_base(described)
-    family = family_of(descriptions(*base, code) if base else described, settings.source)
-    if family.name != settings.family:
-        raise LoadFailed(
-            f"'{label(settings.source)}' is a {family.name} model: set `family: {family.name}`, not {settings.family}"
-        )
+    check_family(descriptions(*base, code) if base else described, settings)
     own = fetch(settings)
     folder = with_weights(*base, code) if base else own
     config = load_config(folder, code)
-    logger.info("Loading %s on %s", label(settings.source), device)
     with explaining("the weights"), _indexed(folder) as (folder, shards):
         text_config = config.get_text_config(decoder=True)
         if (rows := embedding_rows(shards)) and rows != getattr(text_config, "vocab_size", rows):
             logger.warning("config.json states %d tokens, but the weights have %d", text_config.vocab_size, rows)
             text_config.vocab_size = rows
-        model, report = getattr(transformers, str(family.auto_class)).from_pretrained(
+        model, report = getattr(transformers, str(settings.traits.auto_class)).from_pretrained(
             folder,
             config=config,
             dtype=_dtype(settings, config, device),
@@ -113,12 +109,10 @@ def _indexed(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
 
     For shards without an index, this is a temporary folder with links to the files and a generated index.
     """
+    check_shards(folder, {file.name for file in folder.iterdir() if file.is_file()})
     if (whole := folder / "model.safetensors").is_file():
         yield folder, [whole]
     elif names := indexed_shards(folder):
-        if gone := [name for name in names if not (folder / name).is_file()]:
-            held = [tensor for tensor, shard in read_json(folder / INDEX)["weight_map"].items() if shard in gone]
-            raise LoadFailed(f"missing files {name_some(gone)}, which hold the weights {name_some(held)}")
         yield folder, [folder / name for name in names]
     elif shards := sorted(folder.glob("*.safetensors")):
         weight_map: dict[str, str] = {}

@@ -20,12 +20,32 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         folders = [descriptions(settings.tokenizer, None, settings.trust_remote_code)]
     else:
         folders = _own_folders(settings)
+    return _load_from(_tokenizer_folder(folders, settings), settings.trust_remote_code)
+
+
+def check_tokenizer(folders: list[Path], settings: ModelSettings) -> None:
+    """Raises if the folders are sure to give the model no tokenizer. Runs none of their code."""
+    # A processor finds its own tokenizer, and knows more formats: Mistral's, and whatever its own code reads.
+    by_processor = settings.traits.reads_media and not settings.tokenizer
+    if by_processor and (settings.trust_remote_code or _first_with(folders, ("tekken.json",))):
+        return
+    folder = _tokenizer_folder(folders, settings)
+    names_code = "auto_map" in read_json(folder / "tokenizer_config.json")
+    if names_code and not settings.trust_remote_code and not (folder / "tokenizer.json").is_file():
+        _load_from(folder, trust_remote_code=False)  # only trying shows whether transformers can do without that code
+
+
+def _tokenizer_folder(folders: list[Path], settings: ModelSettings) -> Path:
     # Without a vocabulary, transformers would hand back an empty tokenizer rather than fail.
     if not (folder := _first_with(folders, _VOCABULARIES)):
         source = label(settings.tokenizer or settings.source)
         raise LoadFailed(f"'{source}' holds no tokenizer; name the repository or folder that does in `tokenizer`")
+    return folder
+
+
+def _load_from(folder: Path, trust_remote_code: bool) -> Any:
     serialized = read_json(folder / "tokenizer.json")
-    remote = settings.trust_remote_code and not (serialized and is_native(folder))
+    remote = trust_remote_code and not (serialized and is_native(folder))
     with explaining("the tokenizer"):
         if serialized and not remote and "auto_map" in read_json(folder / "tokenizer_config.json"):
             return TokenizersBackend.from_pretrained(folder)
@@ -36,9 +56,14 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         return tokenizer
 
 
-def load_processor(settings: ModelSettings) -> Any:
-    if not (folder := _first_with(_own_folders(settings), ("*processor_config.json",))):
+def processor_folder(folders: list[Path], settings: ModelSettings) -> Path:
+    if not (folder := _first_with(folders, ("*processor_config.json",))):
         raise LoadFailed(f"'{label(settings.source)}' holds no processor_config.json or preprocessor_config.json")
+    return folder
+
+
+def load_processor(settings: ModelSettings) -> Any:
+    folder = processor_folder(_own_folders(settings), settings)
     remote = settings.trust_remote_code and not is_native(folder)
     overrides = {"tokenizer": load_tokenizer(settings)} if settings.tokenizer else {}
     with explaining("the processor"):

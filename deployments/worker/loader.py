@@ -44,6 +44,7 @@ class LoadedModel:
 
 @torch.no_grad()
 def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_share: float) -> LoadedModel:
+    logger.info("Loading %s on %s", name, device)
     model = load_model(settings, device, gpu_share)
     processor = load_processor(settings) if settings.traits.reads_media else None
     tokenizer = processor.tokenizer if processor else load_tokenizer(settings)

@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import subprocess
@@ -48,5 +49,20 @@ def config():
         application = {"name": "modelyard", "import_path": "deployments.app:build", "args": {"models": models} | args}
         Path("config.yaml").write_text(yaml.safe_dump({"applications": [application]}, sort_keys=False))
         return "config.yaml"
+
+    return write
+
+
+@pytest.fixture
+def checkpoint():
+    """Writes a folder that looks like a Llama's, with the given files changed; None leaves one out."""
+
+    def write(name, changes=()):
+        files = {"config.json": {"model_type": "llama"}, "model.safetensors": "", "tokenizer.json": {}} | dict(changes)
+        Path(name).mkdir(parents=True)
+        for file, content in files.items():
+            if content is not None:
+                Path(name, file).write_text(json.dumps(content))
+        return str(Path(name).absolute())
 
     return write

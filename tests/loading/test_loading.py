@@ -1,6 +1,7 @@
 """Checkpoints as people really save them: what must load, and what must stop the model with its cause."""
 
 import json
+import logging
 import shutil
 import subprocess
 import sys
@@ -12,11 +13,12 @@ import transformers as hf
 from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
-from deployments.config import ModelSettings
+from deployments.config import Limits, ModelSettings
 from deployments.loading import files
 from deployments.loading.model import load_model
 from deployments.loading.tokenizers import load_tokenizer
 from deployments.protocol.errors import LoadFailed
+from deployments.worker import loader
 from tests.support.architectures import LAYERS, write_text_model
 from tests.support.checkpoints import BASE_TOKENIZER, SINHALA, edit_json
 from tests.support.oracle import Case, assert_parity, events_of, reference_model, token_cases, tokens_of, working
@@ -113,6 +115,23 @@ async def test_an_adapter_is_merged(llama, tmp_path, added):
     save_file({name: weight for name, weight in weights.items() if "layers.1" not in name}, path)
     with pytest.raises(LoadFailed, match=r"lacks the weights.*layers\.1"):
         load(tmp_path / "adapter")
+
+
+def test_adapters_are_logged_by_their_names_without_noise(llama, tmp_path, caplog, recwarn):
+    import peft
+
+    (tmp_path / "link").symlink_to(llama)  # as with a Hub id, the base's name is not the folder that gets loaded
+    lora = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(reference_model("causal", llama), lora)
+    caplog.set_level(logging.INFO, "deployments")
+    for name in ("support", "sales"):
+        adapted.save_pretrained(folder := tmp_path / name / "final")
+        edit_json(folder / "adapter_config.json", base_model_name_or_path=str(tmp_path / "link"))
+        recwarn.clear()
+        loader.load(name, ModelSettings(family="causal", source=str(folder), compile=False), Limits(), "cpu", 1.0)
+        assert [str(warning.message) for warning in recwarn if "peft" in warning.filename] == []
+    loading = [message for message in caplog.messages if message.startswith("Loading")]
+    assert loading == ["Loading support on cpu", "Loading sales on cpu"]
 
 
 async def test_remote_code_runs_only_when_trusted(llama, tmp_path, monkeypatch):
