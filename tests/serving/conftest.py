@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.server import ROOT, running_server
+from tests.support.server import ROOT, has_traceback, running_server
 
 
 @pytest.fixture(scope="module")
@@ -8,7 +8,7 @@ def shipped():
     """serve_config.yaml under the real `serve run`, with every model ready. Its whole log must stay clean."""
     with running_server(ROOT / "serve_config.yaml") as server:
         yield server
-        assert "Traceback" not in server.log, server.log
+        assert not has_traceback(server.log), server.log
 
 
 @pytest.fixture(scope="session")

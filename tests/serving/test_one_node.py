@@ -3,6 +3,7 @@
 import asyncio
 import site
 import textwrap
+import time
 import venv
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from tests.support.server import running_server, wait_until
+from tests.support.server import has_traceback, running_server, wait_until
 
 KEY = {"Authorization": "Bearer sesame"}
 CAPACITY = 4
@@ -121,7 +122,22 @@ def test_refusals_cross_ray_intact_and_leave_no_traceback(server, client):
     reply = client.post("/models/own.code", json={"inputs": 1})
     assert (reply.status_code, reply.json()["error"]) == (400, 'can only concatenate str (not "int") to str')
     server.wait_for(lambda: "own.code: invalid" in server.log[before:])
-    assert "Traceback" not in server.log[before:]
+    assert not has_traceback(server.log[before:])
+
+
+def test_a_stall_of_rays_gcs_fails_no_request(server, client):
+    before = len(server.log)
+    [gcs] = [process for process in server.processes() if "gcs_server" in " ".join(process.cmdline()[:1])]
+    gcs.suspend()
+    try:
+        time.sleep(4)
+    finally:
+        gcs.resume()
+    assert client.post("/v1/completions", json=SHORT).status_code == 200
+    server.wait_for(lambda: "Deadline Exceeded" in server.log[before:], 30)
+    log = server.log[before:]
+    assert not has_traceback(log), log
+    assert has_traceback(log.replace("Deadline Exceeded", "Another cause"))
 
 
 def test_the_log_has_the_request_id_and_not_the_prompt(server, client):
@@ -172,4 +188,4 @@ async def test_overload_is_refused_and_disconnects_free_every_place(server, clie
         await asyncio.gather(*requests, return_exceptions=True)
     wait_until(lambda: fills_the_batch(client), 20)
     assert wait_until(lambda: client.post("/v1/completions", json=SHORT).json().get("choices")) == expected
-    assert "Traceback" not in server.log[before:]
+    assert not has_traceback(server.log[before:])

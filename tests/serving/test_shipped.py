@@ -12,7 +12,7 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.support.server import ROOT, wait_until
+from tests.support.server import ROOT, has_traceback, wait_until
 
 RETRIES = "ray_modelyard_retries_total"  # appears once a replica is lost: test_many_nodes.py scrapes it
 ANSWERED_IMAGES = ("ray_modelyard_requests_total", 'model="vision".*outcome="ok"')
@@ -97,7 +97,7 @@ def test_the_pools_refusal_reaches_the_caller(shipped):
     assert reply.status_code == 400
     assert reply.json()["error"]["message"].startswith("image 1:")
     shipped.wait_for(lambda: "vision: invalid" in shipped.log)
-    assert "Traceback" not in shipped.log, shipped.log
+    assert not has_traceback(shipped.log), shipped.log
 
 
 def test_the_ingress_has_not_loaded_torch(shipped):

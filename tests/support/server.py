@@ -19,6 +19,21 @@ import yaml
 ROOT = Path(__file__).parents[2]
 START_SECONDS = 600
 SERVE_RUN = ["-c", "from ray.serve.scripts import cli; cli()", "run"]
+MODELYARD = ["-c", "from deployments.cli.main import main; raise SystemExit(main())"]
+# When the machine stalls for three seconds, Serve's controller misses a poll of Ray's GCS. It keeps its last answer and
+# carries on, but its warning has a traceback. Other processes' lines may come in between.
+MISSED_POLL = re.compile(
+    r"(Failed to fetch (resource usage|draining nodes) from GCS|Exception updating cluster node info cache)\..*\n"
+    r".*Traceback .*\n(.*pid=\d+\)\S*   .*\n)+.*RpcError: RPC error: Deadline Exceeded"
+)
+
+
+def has_traceback(log):
+    """Whether any process printed a traceback, other than for a missed poll."""
+    controller, others = [], []
+    for line in log.splitlines():
+        (controller if "(ServeController pid=" in line else others).append(line)
+    return "Traceback" in MISSED_POLL.sub("", "\n".join(controller)) + "\n".join(others)
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Server:
     metrics_url: str  # of a Ray that `serve run` started itself
     pid: int
     log_path: Path
+    environment: dict[str, str]
 
     @property
     def log(self):
@@ -57,7 +73,7 @@ class Server:
 
 
 @contextmanager
-def running_server(config, env=None, *, compile=False, wait=True, python=sys.executable):
+def running_server(config, env=None, *, compile=False, wait=True, python=sys.executable, program=SERVE_RUN):
     """Runs a Serve config, given as a file's path or as our `args`.
 
     Yields once no model is loading any more, or with `wait=False` as soon as the ingress answers. Models that do not
@@ -69,11 +85,17 @@ def running_server(config, env=None, *, compile=False, wait=True, python=sys.exe
         port, metrics_port = free_ports(2)
         path = scratch / "config.yaml"
         path.write_text(yaml.safe_dump(_adapt(config, port, compile), sort_keys=False))
-        command = [python, *SERVE_RUN, str(path)]
-        command += ["--address", environment.get("RAY_ADDRESS", "local"), "--metrics-export-port", str(metrics_port)]
+        command = [python, *program, str(path)]
+        if program == SERVE_RUN:
+            command += ["--address", environment.get("RAY_ADDRESS", "local")]
+        command += ["--metrics-export-port", str(metrics_port)]
         with started(command, environment, scratch / "serve.log") as process:
             server = Server(
-                f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}", process.pid, scratch / "serve.log"
+                f"http://127.0.0.1:{port}",
+                f"http://127.0.0.1:{metrics_port}",
+                process.pid,
+                scratch / "serve.log",
+                environment,
             )
             server.wait_for(lambda: is_healthy(server.url))
             if wait:
@@ -139,6 +161,15 @@ def kill_tree(pid):
     for process in stopped:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def still_running(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
 
 
 def replica_processes(processes, deployment):
