@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: serve install lint test test-slow test-compiled test-gpu bench bench-peers soak
 
 serve: .venv/.base
-	RAY_USAGE_STATS_ENABLED=0 $(BIN)/serve run $(CONFIG)
+	$(BIN)/modelyard serve $(CONFIG)
 
 install: .venv/.dev
 

@@ -22,4 +22,4 @@ ENV HF_HOME=/models HF_HUB_DISABLE_TELEMETRY=1 RAY_USAGE_STATS_ENABLED=0
 
 EXPOSE 8000
 # On one machine: mount a Serve config with `host: 0.0.0.0` at /home/ray/serve_config.yaml.
-CMD ["serve", "run", "serve_config.yaml"]
+CMD ["modelyard", "serve", "--verbose", "serve_config.yaml"]

@@ -1,7 +1,6 @@
 """The application builder: `import_path: deployments.app:build`."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 from ray import serve
@@ -10,19 +9,20 @@ from ray.serve.exceptions import RayServeException
 from deployments.config import ConfigError, Settings, parse_settings
 from deployments.image_pool import ImagePool
 from deployments.ingress import Ingress
-from deployments.loading.requirements import read_requirements
-from deployments.planning.machine import Node
-from deployments.planning.plan import Placement, plan
-from deployments.protocol.errors import LoadFailed
+from deployments.planning.plan import Placement
+from deployments.planning.release import VERSION, ModelRelease
+from deployments.serving.controller import application_being_built, read_deployed
 from deployments.serving.logs import log_through_serve
-from deployments.serving.nodes import away_from_gpus, live_nodes
+from deployments.serving.nodes import live_nodes, release_for
 from deployments.serving.router import PrefixRouter
+from deployments.serving.versions import with_version
 
 logger = logging.getLogger(__name__)
 
 INGRESS_REQUESTS = 100_000  # in effect no limit: the ingress refuses by model, and /health must always get through
 IMAGES_REQUESTS = 256  # most of them wait for a download
 START_ATTEMPTS = 2  # a second try gets over a lost node or connection; each costs a whole start-up
+ONE_EXTRA_REPLICA = 1  # as a percentage, which Serve rounds up
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -32,32 +32,42 @@ def build(args: dict[str, Any]) -> serve.Application:
     except ConfigError as error:
         # Serve reports this type as it is. Any other it tries three more times, with a traceback for each.
         raise RayServeException(f"The `args` of this application are not valid:\n{error}") from None
-    nodes = live_nodes()
-    planned = plan(settings, nodes)
-    gpus = sum(node.gpus for node in nodes)
+    release = release_for(settings, read_deployed(application_being_built(args)))
+    planned, gpus = release.plan, sum(node.gpus for node in live_nodes())
     logger.info("device: %s; the cluster has %d GPUs, so models run on: %s", settings.device, gpus, planned.device)
     for line in planned.describe():
         logger.info("%s", line)
     for warning in planned.warnings:
         logger.warning("%s", warning)
 
-    models = {name: _bind_model(name, settings, placement, nodes) for name, placement in planned.models.items()}
-    images = None
+    # The ingress and the image pool learn of each release through `user_config`, which restarts nothing.
+    shared: dict[str, Any] = {"user_config": release.model_dump(mode="json"), "max_surge_percent": ONE_EXTRA_REPLICA}
+    deployments = [_bind_model(model, settings) for model in release.models.values()]
     if planned.images:
-        options = _options("images", settings, planned.images, away_from_gpus(nodes))
-        images = serve.deployment(ImagePool, **options, max_ongoing_requests=IMAGES_REQUESTS).bind(settings)
-    # Nobody can retry for a lost ingress, so a single one lives on the node that the cluster cannot lose anyway.
-    where = away_from_gpus(nodes, prefer_head=planned.ingress.max_replicas == 1)
-    options = _options("ingress", settings, planned.ingress, where)
+        options = _options("images", settings, planned.images) | shared
+        options["max_surge_percent"] = 0 if planned.images.cpus else ONE_EXTRA_REPLICA  # reserved CPUs may not be spare
+        images = serve.deployment(ImagePool, **options, max_ongoing_requests=IMAGES_REQUESTS)
+        deployments.append(with_version(images, VERSION).bind(release))
+    options = _options("ingress", settings, planned.ingress) | shared
     ingress = serve.deployment(serve.ingress()(Ingress), **options, max_ongoing_requests=INGRESS_REQUESTS)
-    return ingress.bind(settings, planned, models, images)
+    return with_version(ingress, VERSION).bind(release, deployments)
 
 
-def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequence[Node]) -> serve.Application:
-    model = settings.models[name]
-    options = _options(name, settings, placement, {} if placement.gpus else away_from_gpus(nodes))
+def _bind_model(release: ModelRelease, settings: Settings) -> serve.Application:
+    model = release.settings
+    options = _options(release.name, settings, release.placement)
     options["max_constructor_retry_count"] = START_ATTEMPTS
-    if not model.traits.runs_own_code:
+    options["max_surge_percent"] = ONE_EXTRA_REPLICA if release.surge else 0
+    options["user_config"] = {"retries": release.retries}
+    if release.requirements:
+        logger.info(
+            "%s: Ray installs the %d lines of its requirements.txt first", release.name, len(release.requirements)
+        )
+        options["ray_actor_options"]["runtime_env"] = {"pip": release.requirements}
+    if model.traits.runs_own_code:
+        # Calls wait in the ingress rather than behind a slow one, so that a new replica takes its share of them.
+        options["max_ongoing_requests"] = 2
+    else:
         # Nothing should wait in Serve's queue, where the scheduler cannot see it and no 429 is sent. Each request
         # that a replica holds may be a list, with up to a batch of prompts under way.
         options["max_ongoing_requests"] = model.capacity * (model.max_batch + 1)
@@ -65,27 +75,13 @@ def _bind_model(name: str, settings: Settings, placement: Placement, nodes: Sequ
             "request_router_class": PrefixRouter,
             "request_router_kwargs": {"max_batch": model.max_batch},
         }
-        return serve.deployment(model.traits, **options).bind(name, settings, placement.gpus)
-
-    problem = None
-    try:
-        if requirements := read_requirements(model):
-            logger.info("%s: Ray installs the %d lines of its requirements.txt first", name, len(requirements))
-            options["ray_actor_options"]["runtime_env"] = {"pip": requirements}
-    except LoadFailed as error:
-        problem = error.message  # raised here, it would keep every model from starting
-    # Calls wait in the ingress rather than behind a slow one, so that a new replica takes its share of them.
-    options["max_ongoing_requests"] = 2
-    return serve.deployment(model.traits, **options).bind(name, settings, placement.gpus, problem)
+    return with_version(serve.deployment(model.traits, **options), release.version).bind(release)
 
 
-def _options(name: str, settings: Settings, placement: Placement, where: dict[str, Any]) -> dict[str, Any]:
-    actor = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, **where}
-    if placement.accelerator_type:
-        actor["accelerator_type"] = placement.accelerator_type
+def _options(name: str, settings: Settings, placement: Placement) -> dict[str, Any]:
     options = {
         "name": name,
-        "ray_actor_options": actor,
+        "ray_actor_options": placement.actor_options,
         # A replica that is scaled away finishes its requests, and none runs longer than this.
         "graceful_shutdown_timeout_s": settings.limits.request_seconds,
         "graceful_shutdown_wait_loop_s": 0.5,

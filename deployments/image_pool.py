@@ -2,37 +2,56 @@
 
 import asyncio
 import time
+from typing import TYPE_CHECKING, Any
 
 import ray
 
-from deployments.config import Settings
 from deployments.planning.machine import limit_spinning
+from deployments.planning.release import ModelRelease, Release
 from deployments.protocol import MediaSource, PreparedMedia
 from deployments.protocol.errors import ModelyardError
 from deployments.serving.logs import log_through_serve
 from deployments.serving.metrics import PoolMetrics
+from deployments.serving.ports import listen_where_ray_does
+
+if TYPE_CHECKING:
+    from deployments.media.pipeline import ModelVersion
 
 
 class ImagePool:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, release: Release) -> None:
         limit_spinning()
         from deployments.media.pipeline import MediaPipeline  # brings torch, which importers of this module do without
 
         log_through_serve()
-        self._pipeline = MediaPipeline(settings)
+        listen_where_ray_does()
+        self._pipeline = MediaPipeline(release.settings)
         self._metrics = PoolMetrics()
-        self._warming = asyncio.create_task(self._pipeline.warm())
+        self._warming: asyncio.Task[None] | None = None
 
-    async def prepare(self, model: str, sources: list[MediaSource]) -> PreparedMedia | ModelyardError:
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve calls it after the constructor, and for each later release."""
+        release = Release.model_validate(user_config)
+        self._pipeline.configure(release.settings)
+        versions = [_version(model) for model in release.models.values() if model.settings.traits.reads_media]
+        self._warming = asyncio.create_task(self._pipeline.warm(versions))
+
+    async def prepare(self, model: ModelRelease, sources: list[MediaSource]) -> PreparedMedia | ModelyardError:
         start = time.monotonic()
         try:
-            media = await self._pipeline.prepare(model, sources)
+            media = await self._pipeline.prepare(_version(model), sources)
         except ModelyardError as error:
             return error
-        self._metrics.record(model, time.monotonic() - start, self._pipeline.hits, self._pipeline.misses)
+        self._metrics.record(model.name, time.monotonic() - start, self._pipeline.hits, self._pipeline.misses)
         return PreparedMedia(tuple(item.digest for item in media), await asyncio.to_thread(ray.put, media))
 
     async def __del__(self) -> None:
-        if hasattr(self, "_warming"):  # Serve also calls this after a failed start
-            self._warming.cancel()
+        if warming := getattr(self, "_warming", None):  # Serve also calls this after a failed start
+            warming.cancel()
             await self._pipeline.close()
+
+
+def _version(model: ModelRelease) -> "ModelVersion":
+    from deployments.media.pipeline import ModelVersion
+
+    return ModelVersion(model.name, model.settings, model.version)

@@ -1,5 +1,5 @@
 """The HTTP dialects. Each translates to `Request` and from `Event`; none imports Ray or torch."""
 
-from deployments.api.app import create_app
+from deployments.api.app import configure, create_app, drain
 
-__all__ = ["create_app"]
+__all__ = ["configure", "create_app", "drain"]

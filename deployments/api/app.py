@@ -1,5 +1,6 @@
 """The table of routes, and the FastAPI application that serves them."""
 
+import asyncio
 import time
 from functools import cache, partial
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from deployments.api import info
+from deployments.api.cors import Cors
 from deployments.api.error_replies import NoSuchRoute, WrongMethod
 from deployments.api.gateway import Gateway
 from deployments.api.huggingface import routes as huggingface
@@ -60,28 +61,36 @@ def create_app(
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_route},
     )
-    app.state.settings = settings
     app.state.backend = backend
     app.state.started = int(time.time())
-    app.state.reply_caches = {name: ReplyCache(model.compat.cached_replies) for name, model in settings.models.items()}
+    app.state.has_key = bool(api_key)
+    app.state.open_requests = 0
+    app.state.draining = False
+    configure(app, settings)
     for method, path, endpoint in ROUTES:
         app.add_api_route(path, endpoint, methods=[method])
-    app.openapi = cache(partial(document, ROUTES, settings, bool(api_key)))  # type: ignore[method-assign]
     app.add_route("/ui", _playground, include_in_schema=False)
     app.mount("/ui", StaticFiles(directory=PLAYGROUND, check_dir=False))
 
-    app.add_middleware(Gateway, limits=settings.limits, api_key=api_key, send_request_id=send_request_id)
+    app.add_middleware(Gateway, state=app.state, api_key=api_key, send_request_id=send_request_id)
     # Added last, so that it wraps the gateway: a CORS preflight request carries no API key, and error replies need the
     # CORS headers too.
-    if settings.ingress.cors_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.ingress.cors_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["X-Request-ID", "Retry-After"],
-        )
+    app.add_middleware(Cors, state=app.state)
     return app
+
+
+def configure(app: FastAPI, settings: Settings) -> None:
+    """Requests that arrive from now on get these settings."""
+    app.state.settings = settings
+    app.state.reply_caches = {name: ReplyCache(model.compat.cached_replies) for name, model in settings.models.items()}
+    app.openapi = cache(partial(document, ROUTES, settings, app.state.has_key))  # type: ignore[method-assign]
+
+
+async def drain(app: FastAPI) -> None:
+    """Refuses new requests, and returns when those under way have ended."""
+    app.state.draining = True
+    while app.state.open_requests:
+        await asyncio.sleep(0.1)
 
 
 async def _playground(request: Request) -> Response:

@@ -49,6 +49,7 @@ class Call:
         self.id: str = http.state.id
         self.settings: Settings = http.app.state.settings
         self.backend: Backend = http.app.state.backend
+        self.reply_caches: dict[str, Any] = http.app.state.reply_caches  # those that go with these settings
 
     @cached_property
     def body(self) -> Any:

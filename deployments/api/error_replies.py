@@ -46,6 +46,7 @@ KINDS: dict[type, Kind] = {
     errors.LoadFailed: Kind(503, "unavailable", 503, SERVER, "model_unavailable", {"Retry-After": "10"}),
     errors.TimedOut: Kind(504, "timeout", 504, SERVER, "timeout"),
     errors.GenerationFailed: Kind(424, "generation", 500, SERVER, "generation_failed"),
+    errors.CallInterrupted: Kind(424, "handler", 424, SERVER),
     errors.HandlerFailed: Kind(400, "handler", 400, BAD),
     ModelyardError: Kind(500, "internal", 500, SERVER),
 }

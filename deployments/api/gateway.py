@@ -1,4 +1,4 @@
-"""Middleware for every request: request id, API key, body size limit, deadline, and error replies."""
+"""Middleware for every request: request id, API key, body size limit, deadline, timing header, and error replies."""
 
 import asyncio
 import hmac
@@ -7,14 +7,15 @@ import re
 import uuid
 from contextlib import suppress
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import Headers, MutableHeaders, State
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api import wire
 from deployments.api.error_replies import failure
 from deployments.config import Limits
-from deployments.protocol.errors import ModelyardError, TimedOut, TooLarge, Unauthorized
+from deployments.protocol.errors import ModelyardError, TimedOut, TooLarge, Unauthorized, Unavailable
+from deployments.protocol.trace import Trace, current_trace
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +31,15 @@ class Gateway:
     cancels the route when the client disconnects.
     """
 
-    def __init__(self, app: ASGIApp, limits: Limits, api_key: str | None, send_request_id: bool) -> None:
+    def __init__(self, app: ASGIApp, state: State, api_key: str | None, send_request_id: bool) -> None:
         self.app = app
-        self.limits = limits
+        self.state = state
         self.api_key = api_key
         self.send_request_id = send_request_id
+
+    @property
+    def limits(self) -> Limits:
+        return self.state.settings.limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,11 +49,15 @@ class Gateway:
         given = request.headers.get("x-request-id", "")
         request.state.id = given if USABLE_ID.fullmatch(given) else uuid.uuid4().hex
         path = _normalize_path(scope)
-        sender = Sender(send, request.state.id if self.send_request_id else None)
+        current_trace.set(trace := Trace())
+        sender = Sender(send, request.state.id if self.send_request_id else None, trace)
+        self.state.open_requests += 1
         try:
+            if self.state.draining:
+                raise Unavailable("The server is shutting down.")
             if self.api_key and not OPEN_PATHS.fullmatch(path):
                 _check_key(request.headers, self.api_key)
-            await self._run(request, sender)
+            await self._run(request, sender, trace)
         except ClientDisconnect:
             logger.info("request %s: the client left", request.state.id)
         except ModelyardError as error:
@@ -58,11 +67,14 @@ class Gateway:
         except Exception:
             logger.exception("request %s failed", request.state.id)
             await sender.fail(ModelyardError(f"Internal error; look for request {request.state.id} in the log."), path)
+        finally:
+            self.state.open_requests -= 1
 
-    async def _run(self, request: Request, send: Send) -> None:
+    async def _run(self, request: Request, send: Send, trace: Trace) -> None:
         seconds = self.limits.request_seconds
+        trace.deadline = asyncio.get_running_loop().time() + seconds
         try:
-            async with asyncio.timeout(seconds) as deadline:
+            async with asyncio.timeout_at(trace.deadline) as deadline:
                 request.state.body = await self._read_body(request)
                 await self._while_connected(request, send)
         except TimeoutError:
@@ -108,9 +120,10 @@ class Sender:
     An error is sent as a JSON reply before the start, and as an event of the stream after it.
     """
 
-    def __init__(self, send: Send, request_id: str | None) -> None:
+    def __init__(self, send: Send, request_id: str | None, trace: Trace) -> None:
         self.send = send
         self.request_id = request_id
+        self.trace = trace
         self.started = False
         self.ended = False
 
@@ -119,6 +132,9 @@ class Sender:
             self.started = True
             if self.request_id:
                 MutableHeaders(scope=message)["x-request-id"] = self.request_id
+            if phases := self.trace.longest():
+                timing = ", ".join(f"{phase};dur={1000 * seconds:.1f}" for phase, seconds in phases.items())
+                MutableHeaders(scope=message)["server-timing"] = timing
         else:
             self.ended = not message.get("more_body", False)
         await self.send(message)

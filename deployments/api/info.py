@@ -1,6 +1,7 @@
 """The routes that describe the server and its models. None of them wakes a model."""
 
 import asyncio
+from dataclasses import asdict
 from importlib.metadata import version
 
 from starlette.responses import Response
@@ -20,11 +21,16 @@ async def health() -> Response:
 
 
 async def model_health(call: CurrentCall) -> Response:
-    """Tell whether a model is ready or asleep (200), or loading or failed (503)."""
+    """Tell whether a model is ready or asleep (200), or loading, failed or unable to read images (503)."""
     status = await call.backend.status(call.model)
     if status.state in ("loading", "failed"):
         raise Unavailable(
             f"The state of '{call.model}' is {status.state}" + (f": {status.reason}" if status.reason else ".")
+        )
+    if (pool := status.images) and pool.state in ("loading", "failed"):
+        raise Unavailable(
+            f"'{call.model}' cannot serve images: the state of the image pool is {pool.state}"
+            + (f": {pool.reason}" if pool.reason else ".")
         )
     return JsonReply({"status": "ok", "state": status.state})
 
@@ -35,16 +41,17 @@ async def info(call: CurrentCall) -> Response:
     status = await call.backend.status(call.model)
     context = _context(model, status)
     loaded = status.info
-    defaults = loaded.defaults if loaded else model.defaults
+    layers = [loaded.defaults, model.defaults] if loaded else [model.defaults]
+    stated = (layer.model_dump(mode="json", exclude_none=True) for layer in layers)
     return JsonReply(
         {"name": call.model}
         | _summary(call, call.model, status)
         | ({"engine": loaded.engine, "compiled": loaded.compiled} if loaded else {})
         | {
-            "defaults": defaults.model_dump(mode="json", exclude_none=True),
+            "defaults": {key: value for layer in stated for key, value in layer.items()},
             "limits": limits.model_dump(),
             "model_id": hub_id(model) or call.model,
-            "model_sha": model.revision,
+            "model_sha": status.commit or model.revision,
             "model_dtype": loaded and loaded.dtype,
             "model_device_type": loaded and loaded.device,
             "model_pipeline_tag": model.traits.pipeline_tag if model.task == "text-generation" else model.task,
@@ -88,6 +95,7 @@ def _summary(call: Call, name: str, status: ModelStatus) -> Json:
         "state": status.state,
         "reason": status.reason,
         "replicas": status.replicas,
+        "release": status.release and asdict(status.release),
         "has_chat_template": status.info and status.info.has_chat_template,
         "max_model_len": _context(model, status),
     }

@@ -1,1 +1,1 @@
-"""The `modelyard` command. None of it imports Ray, and only `init` imports torch."""
+"""The `modelyard` command. A command imports Ray or torch only if it needs them."""

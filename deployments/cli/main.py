@@ -42,22 +42,42 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="modelyard", description="Prepares a config for `serve run` and `serve deploy`.")
+    parser = _Parser(prog="modelyard", description="Serves Hugging Face models, and releases changes to them.")
     parser.add_argument("--version", action="version", version=f"modelyard {version('modelyard')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
 
+    serve = command("serve", "serve a config, or models by their sources, until Ctrl-C or SIGTERM")
+    serve.add_argument("targets", nargs="*", metavar="CONFIG | SOURCE", help="default: serve_config.yaml")
+    serve.add_argument("--host", help="in place of the config's; 127.0.0.1 for a SOURCE")
+    serve.add_argument("--port", type=int, help="in place of the config's; 8000 for a SOURCE")
+    serve.add_argument("--address", help="a Ray cluster to join (default: RAY_ADDRESS, or else start one)")
+    serve.add_argument("--metrics-export-port", type=int, metavar="PORT", help="for Prometheus (default: a free one)")
+    serve.add_argument("--verbose", action="store_true", help="show Ray's log, with a line for each request")
+    _add_source_options(serve)
+
+    apply = command("apply", "release a changed config to a running server, restarting only what changed")
+    apply.add_argument("config", type=Path, metavar="CONFIG")
+    apply.add_argument("--dry-run", action="store_true", help="only show what would start, roll and stop")
+
+    status = command("status", "show each model of a running server")
+    status.add_argument("--json", dest="as_json", action="store_true", help="for scripts")
+    for each in (apply, status):
+        each.add_argument("--address", help="the Ray cluster (default: RAY_ADDRESS, or else the one on this machine)")
+
     init = command("init", "write a config for models, finding the family of each")
-    init.add_argument("sources", nargs="+", metavar="SOURCE", help="a Hub id or a folder")
+    init.add_argument("sources", nargs="+", metavar="[NAME=]SOURCE", help="a Hub id or a folder")
     init.add_argument("-o", "--output", default="serve_config.yaml", help="a file, or - (default: %(default)s)")
-    init.add_argument("--force", action="store_true", help="replace the file if it exists")
-    init.add_argument("--tokenizer", metavar="SOURCE", help="where the tokenizer is, for a model that has none")
-    init.add_argument("--trust-remote-code", action="store_true", help="let models that need it run their own code")
+    existing = init.add_mutually_exclusive_group()
+    existing.add_argument("--force", action="store_true", help="replace the file if it exists")
+    existing.add_argument("--add", action="store_true", help="add the models to the file, keeping all else in it")
+    _add_source_options(init)
 
     check = command("check", "validate a config without starting Ray, and show what it would deploy")
     check.add_argument("config", type=Path, metavar="CONFIG")
+    check.add_argument("--sources", action="store_true", help="also look at models on the Hub, without their weights")
     cluster = check.add_argument_group("to plan for a cluster instead of this machine")
     cluster.add_argument("--nodes", type=_count, metavar="N", help="how many equal nodes (default: 1)")
     cluster.add_argument("--cpus", type=_count, metavar="N", help="of each node (default: as here)")
@@ -67,6 +87,11 @@ def _parser() -> argparse.ArgumentParser:
     fetch = command("fetch", "download the files that a config's models need to start offline")
     fetch.add_argument("config", type=Path, metavar="CONFIG")
     return parser
+
+
+def _add_source_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="SOURCE", help="where the tokenizer is, for a model that has none")
+    parser.add_argument("--trust-remote-code", action="store_true", help="let models that need it run their own code")
 
 
 def _count(text: str) -> int:

@@ -17,22 +17,29 @@ APPLICATION_KEYS = ("name", "import_path", "args", "route_prefix", "runtime_env"
 
 def read_settings(path: Path) -> list[Settings]:
     """The settings of each modelyard application in the file; there is at least one."""
+    return [parse_settings(application["args"]) for application in our_applications(read_config(path))]
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The whole file, once all that concerns us in it has been validated."""
     config = _read(path)
-    applications = config.get("applications") if isinstance(config, dict) else None
-    if not isinstance(applications, list):
-        applications = []
-    ours = [
-        application
-        for application in applications
-        if isinstance(application, dict) and application.get("import_path") in (IMPORT_PATH, "deployments.app.build")
-    ]
-    if not ours:
+    if not (ours := our_applications(config)):
         raise ConfigError(f"applications: {path} has no application with `import_path: {IMPORT_PATH}`")
     _refuse_ignored_keys(config, TOP_KEYS, "")
     _refuse_ignored_keys(config.get("http_options"), HTTP_KEYS, "http_options.")
     for application in ours:
         _refuse_ignored_keys(application, APPLICATION_KEYS, "applications.")
-    return [parse_settings(application.get("args") or {}) for application in ours]
+        parse_settings(application.get("args") or {})
+    return config
+
+
+def our_applications(config: Any) -> list[dict[str, Any]]:
+    applications = config.get("applications") if isinstance(config, dict) else None
+    return [
+        application
+        for application in (applications if isinstance(applications, list) else [])
+        if isinstance(application, dict) and application.get("import_path") in (IMPORT_PATH, "deployments.app.build")
+    ]
 
 
 def _read(path: Path) -> Any:

@@ -187,6 +187,7 @@ class ModelSettings(Section):
     cache_mb: float | None = Field(default=None, gt=0)  # the size of the KV cache
     media_cache_mb: float = Field(default=256, ge=0)
     compile: bool = True
+    at_most_once: bool = False  # a handler's call that has begun is not run again when its replica is lost
 
     defaults: Parameters = Parameters()
     compat: Compat = Compat()
@@ -248,6 +249,7 @@ class Settings(Section):
     ingress: IngressSettings = IngressSettings()
     images: ImageSettings = ImageSettings()
     limits: Limits = Limits()
+    release: Name | None = None  # any text; Serve runs the builder, which looks at the files, only when `args` changes
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

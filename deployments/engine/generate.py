@@ -88,7 +88,7 @@ class GenerateEngine:
     def _run(self, sequences: list[Sequence]) -> None:
         first = sequences[0]
         for sequence in _unfinished(sequences):
-            sequence.status = SequenceStatus.RUNNING
+            sequence.start(SequenceStatus.RUNNING)
         inputs = self._inputs(first)
         if first.is_scoring:
             logits = self._model(**inputs, use_cache=False).logits[0, :-1]

@@ -128,7 +128,7 @@ class Scheduler:
         self._prefixes.resume(sequence, found)
         sequence.pages += self.pages.allocate(self.pages.needed(len(sequence.tokens)) - len(found))
         sequence.source_pages = self.pages.allocate(self.pages.needed(len(sequence.source)))
-        sequence.status = SequenceStatus.ENCODING if sequence.source or sequence.media else SequenceStatus.RUNNING
+        sequence.start(SequenceStatus.ENCODING if sequence.source or sequence.media else SequenceStatus.RUNNING)
         sequence.slot = self._free_slots.pop()
         self.running[sequence.slot] = sequence
 

@@ -1,5 +1,6 @@
 """One choice of one prompt on its way through an engine, and what the engine reports of it."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -30,6 +31,7 @@ class Output:
     error: ModelyardError | None = None
     prompt_scores: tuple[Sample, ...] = ()  # in the first output: one for each prompt token but the first
     cached_tokens: int = 0
+    computing_seconds: float = field(default=0.0, compare=False)  # since the sequence first left the queue
 
     @property
     def is_last(self) -> bool:
@@ -53,6 +55,7 @@ class Sequence:
     status: SequenceStatus = SequenceStatus.WAITING
     prompt_scores: list[Sample] = field(default_factory=list)
     cached_tokens: int = 0  # prompt tokens that an earlier sequence had computed
+    started: float | None = None  # when it first left the queue
     prompt_length: int = field(init=False)
     restriction: Restriction | None = field(init=False)  # on the next token
 
@@ -82,6 +85,10 @@ class Sequence:
     @property
     def is_scoring(self) -> bool:
         return self.scored and not self.num_generated
+
+    def start(self, status: SequenceStatus) -> None:
+        self.status = status
+        self.started = self.started or time.monotonic()
 
     def admission(self, page_size: int) -> Admission:
         return Admission(
@@ -117,7 +124,8 @@ class Sequence:
                 return Output(self.id, tuple(accepted), None, public_error(error), prompt_scores, self.cached_tokens)
         if reason:
             self.status = SequenceStatus.FINISHED
-        return Output(self.id, tuple(accepted), reason, None, prompt_scores, self.cached_tokens)
+        seconds = time.monotonic() - self.started if self.started else 0.0
+        return Output(self.id, tuple(accepted), reason, None, prompt_scores, self.cached_tokens, seconds)
 
     def fail(self, error: ModelyardError) -> Output:
         self.status = SequenceStatus.FINISHED

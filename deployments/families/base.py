@@ -1,6 +1,6 @@
 """What every family states about itself."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from deployments.config import ModelSettings
@@ -12,7 +12,7 @@ class Family:
     The config, the API and the worker all read that description. So a family's file imports Ray, torch and the
     packages above this one only inside the methods that run in a replica.
 
-    app.py binds the class to the model's name, the settings and its GPUs. serving/backend.py calls its methods.
+    app.py binds the class to its ModelRelease. The ingress calls its methods, through serving/remote.py.
     """
 
     name: ClassVar[str]  # the value of `family` in a config
@@ -37,3 +37,6 @@ class Family:
     def autoscaling_target(cls, model: "ModelSettings") -> float:
         """The ongoing requests at one replica above which Serve adds another."""
         raise NotImplementedError
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve requires it. `user_config` only counts retries, which are no concern of a replica that has started."""

@@ -1,21 +1,21 @@
 """The Serve class that the families which generate text share: Serve's side of a Worker."""
 
 import asyncio
-import logging
-import os
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
+from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from deployments.families.base import Family
 from deployments.protocol import Event, Media, PreparedMedia, Request, Span
-from deployments.protocol.errors import ModelyardError, Unavailable
+from deployments.protocol.errors import ModelyardError, OtherVersion, ReplicaLost, Unavailable
 
 if TYPE_CHECKING:
-    from deployments.config import ModelSettings, Settings
+    from deployments.config import ModelSettings
+    from deployments.planning.release import ModelRelease
     from deployments.worker.worker import Worker
 
-logger = logging.getLogger(__name__)
+Prepared = dict[str, PreparedMedia]  # by the version of the model that they were prepared for
+Reply = tuple[str, list[Event]]  # with the version that gave them
 
 
 class GenerativeModel(Family):
@@ -25,6 +25,8 @@ class GenerativeModel(Family):
     def check_settings(cls, model: "ModelSettings") -> None:
         if model.processor and not cls.reads_media:
             raise ValueError(f"'processor' is for the vision family, and this model is {cls.name}")
+        if model.at_most_once:
+            raise ValueError("'at_most_once' is for the handler family; generating text has no side effects")
 
     @classmethod
     def concurrency(cls, model: "ModelSettings") -> int:
@@ -34,36 +36,33 @@ class GenerativeModel(Family):
     def autoscaling_target(cls, model: "ModelSettings") -> float:
         return max(1, 0.75 * model.max_batch)  # growing before the batch is full leaves the new replica time to load
 
-    async def __init__(self, name: str, settings: "Settings", gpus: float) -> None:  # type: ignore[misc]
+    async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
-
-        model = settings.models[name]
 
         def load() -> "Worker":
             from deployments.worker.worker import Worker
 
-            device = choose_device(name, settings, gpus)
-            threads = choose_threads(model, device)
-            return Worker(name, model, settings.limits, device, gpu_share=gpus or 1.0, threads=threads)
+            device = choose_device(release)
+            share, threads = release.placement.gpus or 1.0, choose_threads(release.settings, device)
+            return Worker(release.name, release.settings, None, device, gpu_share=share, threads=threads)
 
-        self._name = name
-        self._worker = await start_replica(name, load)
-        self._reporter = Reporter(name, self._worker.info, self._worker.load)
+        self._name = release.name
+        self._version = release.version
+        self._worker = await start_replica(release.name, load)
+        self._reporter = Reporter(release, self._worker.info, self._worker.load)
 
-    async def stream(
-        self, request: Request, prepared: PreparedMedia | None
-    ) -> AsyncGenerator[list[Event] | ModelyardError, None]:
+    async def stream(self, request: Request, prepared: Prepared) -> AsyncGenerator[Reply | ModelyardError, None]:
         try:
             async with aclosing(self._generate(request, prepared)) as batches:
                 async for events in batches:
-                    yield events
+                    yield self._version, events
         except ModelyardError as error:
             yield error
 
-    async def complete(self, request: Request, prepared: PreparedMedia | None) -> list[Event] | ModelyardError:
+    async def complete(self, request: Request, prepared: Prepared) -> Reply | ModelyardError:
         try:
             async with aclosing(self._generate(request, prepared)) as batches:
-                return [event async for events in batches for event in events]
+                return self._version, [event async for events in batches for event in events]
         except ModelyardError as error:
             return error
 
@@ -74,16 +73,15 @@ class GenerativeModel(Family):
             return error
 
     async def check_health(self) -> None:
+        from deployments.serving.replica import exit_unhealthy
+
         try:
             self._worker.check_health()
         except Exception as error:
-            # Serve would drain an unhealthy replica, which goes on holding its requests and its GPU, and a stuck
-            # thread cannot be stopped. Once the process is gone the ingress retries elsewhere and Serve replaces it.
-            logger.critical("%s: this replica failed its health check and exits: %s", self._name, error)
-            os._exit(1)
+            exit_unhealthy(self._name, error)
 
-    async def _generate(self, request: Request, prepared: PreparedMedia | None) -> AsyncGenerator[list[Event], None]:
-        media = await _take_media(prepared) if prepared else []
+    async def _generate(self, request: Request, prepared: Prepared) -> AsyncGenerator[list[Event], None]:
+        media = await self._take_media(request, prepared)
         try:
             async with aclosing(self._worker.generate(request, media)) as batches:
                 async for events in batches:
@@ -94,14 +92,23 @@ class GenerativeModel(Family):
         finally:
             media.clear()  # for the reason given in PreparedMedia.close
 
+    async def _take_media(self, request: Request, prepared: Prepared) -> list[Media]:
+        """Refuses a request that was begun by, or prepared for, another version."""
+        try:
+            if request.progress and request.progress.version != self._version:
+                raise ReplicaLost.of(self._name)
+            if not prepared:
+                return []
+            if self._version not in prepared:
+                raise OtherVersion("the media were prepared for another version of the model")
+            if prepared[self._version].media is None:
+                raise Unavailable("the request was cancelled on its way to the model")
+            return await prepared[self._version].media
+        finally:
+            for each in prepared.values():
+                each.close()
+
     async def __del__(self) -> None:
         if hasattr(self, "_reporter"):  # Serve also calls this after a failed start
             self._reporter.close()
             await asyncio.to_thread(self._worker.close)
-
-
-async def _take_media(prepared: PreparedMedia) -> list[Media]:
-    if prepared.media is None:
-        raise Unavailable("the request was cancelled on its way to the model")
-    with closing(prepared):
-        return await prepared.media

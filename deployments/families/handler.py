@@ -2,21 +2,23 @@
 
 import logging
 import os
+import time
 from typing import TYPE_CHECKING
 
 from deployments.families.base import Family
 from deployments.protocol import HandlerCall, ModelInfo
-from deployments.protocol.errors import LoadFailed, ModelyardError
+from deployments.protocol.errors import CallInterrupted, LoadFailed, ModelyardError
 
 if TYPE_CHECKING:
-    from deployments.config import ModelSettings, Settings
+    from deployments.config import Limits, ModelSettings
+    from deployments.planning.release import ModelRelease
     from deployments.worker.handler_runner import Handler
 
 logger = logging.getLogger(__name__)
 
 # The other settings of a model configure our engine, which a handler does not use.
 SETTINGS = frozenset(
-    {"family", "source", "revision", "trust_remote_code", "compile", "max_queue"}
+    {"family", "source", "revision", "trust_remote_code", "compile", "max_queue", "at_most_once"}
     | {"gpus", "cpus", "threads", "accelerator_type", "autoscaling"}
 )
 
@@ -39,37 +41,53 @@ class HandlerModel(Family):
     def autoscaling_target(cls, model: "ModelSettings") -> float:
         return 2  # one call running and one waiting
 
-    async def __init__(self, name: str, settings: "Settings", gpus: float, problem: str | None) -> None:  # type: ignore[misc]
-        """`problem` is why the builder could not read the repository's requirements, if it could not."""
-        from deployments.serving.monitor import post_info
-        from deployments.serving.replica import choose_device, choose_threads, start_replica
+    async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
+        from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
-        model = settings.models[name]
+        model = release.settings
 
         def load() -> tuple["Handler", str]:
             # torch reads this when it is first imported, by us or by the handler.
-            os.environ["OMP_NUM_THREADS"] = str(choose_threads(model, "cuda" if gpus else "cpu"))
+            os.environ["OMP_NUM_THREADS"] = str(choose_threads(model, "cuda" if release.placement.gpus else "cpu"))
             from deployments.loading.files import fetch
             from deployments.worker.handler_runner import Handler
 
-            device = choose_device(name, settings, gpus)
+            device = choose_device(release)
             folder = fetch(model)  # first, since it explains a missing or gated repository better
-            if problem:
-                raise LoadFailed(problem)
-            return Handler(folder, settings.limits), device
+            if release.problem:
+                raise LoadFailed(release.problem)
+            return Handler(folder), device
 
-        self._handler, device = await start_replica(name, load)
-        post_info(ModelInfo("handler", device=device))
-        logger.info("%s: ready", name)
+        self._name = release.name
+        self._handler, device = await start_replica(release.name, load)
+        self._reporter = Reporter(release, lambda: ModelInfo("handler", device=device), self._handler.load)
+        logger.info("%s: ready", release.name)
 
-    async def call(self, call: HandlerCall) -> bytes | ModelyardError:
+    async def call(
+        self, call: HandlerCall, limits: "Limits", call_id: str | None
+    ) -> tuple[bytes, float] | ModelyardError:
+        """Returns JSON, and the seconds that the handler took. A call with an id begins in one replica at most."""
+        from deployments.serving.posts import claim_call
+
+        began = 0.0
+
+        def begin() -> None:
+            nonlocal began
+            if call_id and not claim_call(call_id):
+                raise CallInterrupted.of(self._name)
+            began = time.monotonic()
+
         try:
-            return await self._handler.call(call)
+            return await self._handler.call(call, limits, begin), time.monotonic() - began
         except ModelyardError as error:
             return error
 
-    def __del__(self) -> None:
-        from deployments.serving.monitor import withdraw_info
+    async def check_health(self) -> None:
+        from deployments.serving.replica import exit_unhealthy
 
-        if hasattr(self, "_handler"):
-            withdraw_info()
+        if self._handler.is_overdue():
+            exit_unhealthy(self._name, "a call has run for longer than limits.request_seconds")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_reporter"):  # Serve also calls this after a failed start
+            self._reporter.close()

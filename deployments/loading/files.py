@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,15 @@ from deployments.protocol.errors import LoadFailed
 logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
-_DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken")
+DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken")
+WEIGHTS = ("model.safetensors", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _PROGRESS_SECONDS = 3
 
 
 def fetch(settings: ModelSettings) -> Path:
     """Downloads all that the model needs to start offline, and returns its folder."""
     if settings.traits.runs_own_code:
-        return _snapshot(settings.source, settings.revision, None)
+        return snapshot(settings.source, settings.revision, None)
     if settings.tokenizer:
         descriptions(settings.tokenizer, None, settings.trust_remote_code)
     folder = with_weights(settings.source, settings.revision, settings.trust_remote_code)
@@ -34,16 +36,16 @@ def fetch(settings: ModelSettings) -> Path:
 
 def descriptions(source: str, revision: str | None, code: bool) -> Path:
     """Returns the source's folder, downloading its config and tokenizer files (and code, if `code`) but no weights."""
-    return _snapshot(source, revision, [*_DESCRIPTIONS, *(["*.py"] if code else [])])
+    return snapshot(source, revision, [*DESCRIPTIONS, *(["*.py"] if code else [])])
 
 
 def with_weights(source: str, revision: str | None, code: bool) -> Path:
     """Many repositories hold their weights in several formats; this takes the first that is there."""
     folder = descriptions(source, revision, code)
-    for pattern in ("model.safetensors", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin"):
+    for pattern in WEIGHTS:
         indexed = pattern == "*.safetensors" and indexed_shards(folder)
         if not _is_folder(source):
-            _snapshot(source, folder.name, indexed or [pattern])  # a snapshot is named after its commit
+            snapshot(source, folder.name, indexed or [pattern])  # a snapshot is named after its commit
         if indexed or any(folder.glob(pattern)):
             return folder
     raise LoadFailed(f"'{label(source)}' holds no weights: no .safetensors file and no pytorch_model.bin")
@@ -72,7 +74,7 @@ def _is_folder(source: str) -> bool:
     return Path(source).expanduser().is_dir()
 
 
-def _snapshot(source: str, revision: str | None, patterns: list[str] | None) -> Path:
+def snapshot(source: str, revision: str | None, patterns: list[str] | None) -> Path:
     if _is_folder(source):
         return Path(source).expanduser().resolve()
     name = label(source)
@@ -109,16 +111,20 @@ def _snapshot(source: str, revision: str | None, patterns: list[str] | None) -> 
 
 
 def _progress(name: str) -> type[tqdm]:
-    """Ray's log forwarding breaks progress bars, so progress is logged as a line every few seconds."""
+    """A bar on a terminal. Files and Ray's log forwarding break bars, so they get a line every few seconds."""
 
     class Progress(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self.counts_bytes = kwargs.get("unit") == "B" and "Reconstruct" in kwargs.get("desc", "")
             self.logged = time.monotonic()
-            kwargs["disable"] = True
+            kwargs.pop("name", None)  # huggingface_hub's own argument
+            kwargs |= {"disable": not (self.counts_bytes and sys.stderr.isatty()), "desc": name, "delay": 0.5}
             super().__init__(*args, **kwargs)
 
         def update(self, n: float | None = 1) -> None:
+            if not self.disable:
+                super().update(n)
+                return
             self.n += n or 0
             if self.counts_bytes and time.monotonic() - self.logged > _PROGRESS_SECONDS:
                 self.logged = time.monotonic()

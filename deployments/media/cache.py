@@ -30,6 +30,9 @@ class MediaCache:
         self.hits = 0
         self.misses = 0
 
+    def reset(self, capacity: float) -> None:
+        self._ready = LRUCache(capacity, size_of)
+
     async def get(self, digest: bytes, make: Callable[[], Coroutine[Any, Any, Media]]) -> Media:
         """All callers that wait for a digest share one task, which is cancelled when the last of them is cancelled."""
         if digest in self._ready:

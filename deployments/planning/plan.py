@@ -1,8 +1,8 @@
 """What each deployment asks Ray for, and how it scales: a pure function of the settings and the nodes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from deployments.config import Autoscaling, ImageSettings, ModelSettings, Settings
@@ -29,6 +29,13 @@ class Placement:
     gpus: float = 0
     accelerator_type: str | None = None
     one_per_node: bool = False
+    selector: dict[str, Any] = field(default_factory=dict)  # the actor options that choose a node
+
+    @property
+    def actor_options(self) -> dict[str, Any]:
+        """Serve restarts a replica when their JSON changes, even from 0 to 0.0."""
+        kind = {"accelerator_type": self.accelerator_type} if self.accelerator_type else {}
+        return {"num_cpus": float(self.cpus), "num_gpus": float(self.gpus), **self.selector, **kind}
 
     @property
     def min_replicas(self) -> int:
@@ -57,22 +64,31 @@ class Plan:
     models: dict[str, Placement]
     warnings: tuple[str, ...]
 
+    @property
+    def placements(self) -> dict[str, Placement]:
+        """By the name of the deployment."""
+        return {"ingress": self.ingress, **({"images": self.images} if self.images else {}), **self.models}
+
     def describe(self) -> Iterator[str]:
-        for name, placement in {"ingress": self.ingress, "images": self.images, **self.models}.items():
-            if placement:
-                fewest, most = placement.min_replicas, placement.max_replicas
-                replicas = f"{fewest} to {most} replicas" if fewest < most else f"{most} replica{'s' * (most > 1)}"
-                yield f"{name}: {replicas} with {placement.describe()}"
+        for name, placement in self.placements.items():
+            fewest, most = placement.min_replicas, placement.max_replicas
+            replicas = f"{fewest} to {most} replicas" if fewest < most else f"{most} replica{'s' * (most > 1)}"
+            yield f"{name}: {replicas} with {placement.describe()}"
 
 
-def plan(settings: Settings, nodes: Sequence[Node]) -> Plan:
+def plan(settings: Settings, nodes: Sequence[Node], kept: Mapping[str, Placement] | None = None) -> Plan:
+    """A model in `kept` is running, and would restart for other resources. It gets them only if others cannot fit."""
+    kept = kept or {}
     use_gpus = settings.device == "cuda" or (settings.device == "auto" and any(node.gpus for node in nodes))
     on_gpus = {name: model for name, model in settings.models.items() if use_gpus and model.gpus != 0}
     on_cpus = {name: model for name, model in settings.models.items() if name not in on_gpus}
     nominal = _nominal_cpus(settings, nodes)
-    gpu_models, crowded_out = _place_on_gpus(on_gpus, nodes, nominal)
-    placed = gpu_models | _place_on_cpus(on_cpus, nodes, nominal)
-    models = {name: placed[name] for name in settings.models}
+    shares = {name: kept[name].gpus for name in on_gpus if name in kept and kept[name].gpus}
+    # Of two that fit equally well, `min` takes the first.
+    options = (_place_on_gpus(on_gpus, nodes, nominal, each) for each in (shares, {}))
+    gpu_models, crowded_out = min(options, key=lambda option: len(option[1]))
+    placed = gpu_models | _place_on_cpus(on_cpus, nodes, nominal, kept)
+    models = _keep_cpus({name: placed[name] for name in settings.models}, settings, nodes, kept)
 
     helpers = max(1, min(MOST_HELPERS, int(sum(node.cpus for node in nodes) // CORES_PER_HELPER)))
     batched = sum(model.max_batch * models[name].max_replicas for name, model in settings.models.items())
@@ -86,21 +102,22 @@ def plan(settings: Settings, nodes: Sequence[Node]) -> Plan:
     for name, placement in {"images": images, **models}.items():
         if placement and not any(placement.fits(node) for node in nodes):
             warnings.append(f"{name}: no node has {placement.describe()}, so it cannot start until one joins")
-        elif name in crowded_out:
+        elif placement and placement.min_replicas and name in crowded_out:
             warnings.append(f"{name}: the GPUs have no room for all its replicas beside the other models")
     return Plan("cuda" if use_gpus else "cpu", ingress, images, models, tuple(warnings))
 
 
 def _place_on_gpus(
-    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float
+    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float, kept: Mapping[str, float]
 ) -> tuple[dict[str, Placement], set[str]]:
-    """Returns the placements, and the names of the models that never scale to zero but do not fit on the GPUs."""
+    """Returns the placements, and the names of the models that do not fit on the GPUs."""
     cards = FreeGpus(nodes)
     shares: dict[str, float] = {}
     crowded_out = set()
-    # Models that set `gpus` are placed first: those that never scale to zero before the rest, and large before small.
-    order = sorted(models, key=lambda name: (models[name].autoscaling.min_replicas == 0, -(models[name].gpus or 0)))
-    unstated = [name for name in order if models[name].gpus is None]
+    fixed = {name: model.gpus or kept.get(name, 0) for name, model in models.items()}
+    # Fixed shares are placed first: those that never scale to zero before the rest, and large before small.
+    order = sorted(models, key=lambda name: (models[name].autoscaling.min_replicas == 0, -fixed[name]))
+    unstated = [name for name in order if not fixed[name]]
 
     def reserve(name: str, share: float) -> None:
         model = models[name]
@@ -109,7 +126,7 @@ def _place_on_gpus(
             crowded_out.add(name)
 
     for name in order:
-        if share := models[name].gpus:
+        if share := fixed[name]:
             reserve(name, share)
     # Models that need one type of card divide those cards before the others divide what is left.
     for kind in sorted({models[name].accelerator_type for name in unstated}, key=lambda kind: (kind is None, kind)):
@@ -123,10 +140,12 @@ def _place_on_gpus(
         most = model.autoscaling.at_least + cards.room_for(shares[name], model.accelerator_type)
         cpus = nominal if model.cpus is None else model.cpus
         placements[name] = Placement(_model_autoscaling(model, most), cpus, shares[name], model.accelerator_type)
-    return placements, {name for name in crowded_out if placements[name].min_replicas}
+    return placements, crowded_out
 
 
-def _place_on_cpus(models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float) -> dict[str, Placement]:
+def _place_on_cpus(
+    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float, kept: Mapping[str, Placement]
+) -> dict[str, Placement]:
     """A second replica helps only on cores that no other replica computes on, so never on a single machine."""
     cores = [node.cpus for node in nodes if node.cpus >= 1 and not node.gpus]
     cores = cores if len(cores) > 1 else []
@@ -135,23 +154,45 @@ def _place_on_cpus(models: dict[str, ModelSettings], nodes: Sequence[Node], nomi
     placements = {}
     for name, model in models.items():
         room = int(max(0, sum(cores) - busy) // math.ceil(model.cpus)) if model.cpus else spare_nodes
+        spread = kept[name].one_per_node and model.autoscaling.at_least <= len(cores) if name in kept else room > 0
         placements[name] = Placement(
             _model_autoscaling(model, model.autoscaling.at_least + room),
             cpus=nominal if model.cpus is None else model.cpus,
-            one_per_node=not model.cpus and room > 0 and model.autoscaling.max_replicas is None,
+            one_per_node=not model.cpus and spread and model.autoscaling.max_replicas is None,
         )
     return placements
 
 
+def _keep_cpus(
+    placements: dict[str, Placement], settings: Settings, nodes: Sequence[Node], kept: Mapping[str, Placement]
+) -> dict[str, Placement]:
+    """Running models keep their nominal CPUs, and newcomers make do with the rest, unless stated `cpus` need them."""
+    flexible = [name for name, model in settings.models.items() if model.cpus is None]
+    keeping = {name: kept[name].cpus for name in flexible if name in kept}
+    counts = {
+        name: model.autoscaling.max_replicas or model.autoscaling.at_least for name, model in settings.models.items()
+    }
+    spare = _unstated_cpus(settings, nodes) - sum(cpus * counts[name] for name, cpus in keeping.items())
+    if not keeping or (round(spare, 4) < 0 and any(node.cpus for node in nodes)):
+        return placements
+    newcomers = sum(counts[name] for name in flexible if name not in keeping)
+    most = math.floor(max(0, spare) / max(1, newcomers) * 1000) / 1000 if any(node.cpus for node in nodes) else math.inf
+    return placements | {
+        name: replace(placements[name], cpus=keeping.get(name, min(placements[name].cpus, most))) for name in flexible
+    }
+
+
+def _unstated_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
+    sections: list[ModelSettings | ImageSettings] = [*settings.models.values(), settings.images]
+    return sum(node.cpus for node in nodes) - sum((each.cpus or 0) * each.autoscaling.at_least for each in sections)
+
+
 def _nominal_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
     """The CPUs that a replica reserves when `cpus` is unset: few enough never to keep a replica from starting."""
-    total = sum(node.cpus for node in nodes)
-    if not total:
+    if not any(node.cpus for node in nodes):
         return NOMINAL_CPUS
-    sections: list[ModelSettings | ImageSettings] = [*settings.models.values(), settings.images]
-    stated = sum((section.cpus or 0) * section.autoscaling.at_least for section in sections)
     replicas = sum(model.autoscaling.max_replicas or model.autoscaling.at_least for model in settings.models.values())
-    return min(NOMINAL_CPUS, math.floor(max(0, total - stated) / replicas * 1000) / 1000)
+    return min(NOMINAL_CPUS, math.floor(max(0, _unstated_cpus(settings, nodes)) / replicas * 1000) / 1000)
 
 
 def _model_autoscaling(model: ModelSettings, most: int) -> dict[str, Any]:

@@ -12,9 +12,10 @@ from deployments.protocol.requests import (
     MediaSource,
     Message,
     PreparedMedia,
+    Progress,
     Request,
 )
-from deployments.protocol.status import EngineLoad, ModelInfo, ModelStatus, State
+from deployments.protocol.status import EngineLoad, ModelInfo, ModelStatus, ReleaseStatus, State
 
 __all__ = [
     "Backend",
@@ -33,6 +34,8 @@ __all__ = [
     "ModelInfo",
     "ModelStatus",
     "PreparedMedia",
+    "Progress",
+    "ReleaseStatus",
     "Request",
     "Span",
     "State",

@@ -44,12 +44,35 @@ class Unavailable(ModelyardError):
     """The model failed to load, did not come up in time, or its replica was lost."""
 
 
+class ReplicaLost(Unavailable):
+    """A stream's replica was lost, and no other can continue the reply."""
+
+    @classmethod
+    def of(cls, model: str) -> "ReplicaLost":
+        return cls(f"a replica of model '{model}' was lost during the reply")
+
+
+class OtherVersion(Unavailable):
+    """A request's media were prepared for another version of the model. The ingress prepares them again."""
+
+
 class TimedOut(ModelyardError):
     """The request ran past `limits.request_seconds`."""
 
 
 class GenerationFailed(ModelyardError):
     """The model failed on this request."""
+
+
+class CallInterrupted(ModelyardError):
+    """A handler's call had begun when its process ended. Its reply has a status that clients do not retry."""
+
+    @classmethod
+    def of(cls, model: str) -> "CallInterrupted":
+        return cls(
+            f"the process of handler '{model}' ended during this call, which may have had its effect; "
+            "it was not run again (at_most_once)"
+        )
 
 
 class HandlerFailed(ModelyardError):

@@ -1,6 +1,6 @@
 """What a model sends back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
@@ -49,6 +49,8 @@ class Event:
     calls: tuple[ToolCall, ...] = ()
     prompt: tuple[Token, ...] = ()  # with `echo`, on a choice's first event
     finish: Finish | None = None  # on a choice's last event
+    queue_seconds: float = field(default=0.0, compare=False)  # this and the next are on a choice's first event
+    prefill_seconds: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)

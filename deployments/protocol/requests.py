@@ -78,6 +78,14 @@ class Conventions:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How far a stream had come when its replica was lost."""
+
+    version: str  # of the model; another version could not continue the same text
+    tokens: dict[int, list[int]]  # for each unfinished choice, those that the caller has been given
+
+
+@dataclass(frozen=True)
 class Request:
     """One prompt, validated."""
 
@@ -95,6 +103,13 @@ class Request:
     reports_seed: bool = False  # the reply shows its seed, so stating that seed must give the same reply again
     id: str = ""
     list_id: str | None = None  # the same for all prompts of one list, which the ingress has admitted as a whole
+
+    # The ingress adds these. The first two come with each request so that a change to them restarts no replica; where
+    # they are None, a worker uses those that it was made with.
+    defaults: Parameters | None = None
+    new_tokens_limit: int | None = None
+    fallback_seed: int | None = None  # for when no seed is stated
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

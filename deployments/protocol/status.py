@@ -17,8 +17,16 @@ class ModelInfo:
     device: str = "cpu"
     dtype: str | None = None
     max_context: int | None = None
-    defaults: Parameters = field(default_factory=Parameters)  # `defaults` over generation_config.json
+    defaults: Parameters = field(default_factory=Parameters)  # what applies where no request says otherwise
     has_chat_template: bool = False
+
+
+@dataclass(frozen=True)
+class ReleaseStatus:
+    """A new version that has not wholly replaced the old one."""
+
+    state: Literal["loading", "draining", "failed"]  # draining: the old one takes no more requests
+    reason: str | None = None  # why it failed, or what it waits for
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,9 @@ class ModelStatus:
     replicas: int = 0
     reason: str | None = None  # why it failed, or what it waits for
     info: ModelInfo | None = None
+    commit: str | None = None  # on the Hub, of the version that answers
+    release: ReleaseStatus | None = None
+    images: "ModelStatus | None" = None  # that of the image pool, for a model that needs it
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """The API's Backend, made of Serve handles."""
 
+import asyncio
 import logging
+import time
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, nullcontext
 from typing import Any, TypeVar
 
-from ray.serve.handle import DeploymentHandle
-
-from deployments.config import Settings
-from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, PreparedMedia, Request, Span
-from deployments.protocol.errors import Unavailable
+from deployments.planning.release import Release
+from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Request, Span
+from deployments.protocol.errors import CallInterrupted, ModelNotFound, ReplicaLost, Unavailable
+from deployments.serving.generation import Generation
 from deployments.serving.metrics import RequestMetrics
 from deployments.serving.monitor import Monitor
+from deployments.serving.posts import forget_call, is_claimed
 from deployments.serving.remote import LOSSES, Remote
 
 logger = logging.getLogger(__name__)
@@ -21,82 +24,107 @@ ATTEMPTS = 3  # bounded, since it may be the request itself that kills replicas
 
 
 class ServeBackend:
-    def __init__(
-        self, settings: Settings, models: dict[str, DeploymentHandle], images: DeploymentHandle | None, monitor: Monitor
-    ) -> None:
-        wait = settings.limits.wait_seconds
-        self._models = {name: Remote(handle, monitor, wait) for name, handle in models.items()}
-        self._images = None if images is None else Remote(images, monitor, wait)
-        self._capacities = {name: model.capacity for name, model in settings.models.items()}
+    """It serves whichever release its monitor has."""
+
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
+        self._remotes: dict[str, Remote] = {}
         self._metrics = RequestMetrics()
+
+    @property
+    def _release(self) -> Release:
+        return self._monitor.release
 
     async def generate(
         self, model: str, request: Request, media: list[MediaSource]
     ) -> AsyncGenerator[list[Event], None]:
-        remote = self._models[model]
-
-        async def attempt() -> AsyncGenerator[list[Event], None]:
-            prepared = await self._prepare(model, media) if media else None
-            with closing(prepared) if prepared else nullcontext():
-                if request.stream:
-                    async with aclosing(remote.stream("stream", request, prepared)) as batches:
-                        async for events in batches:
-                            yield events
-                else:
-                    yield await remote.call("complete", request, prepared)
-
-        place = nullcontext() if request.list_id else remote.admit(self._capacities[model])
-        with self._metrics.observe(model) as finishes:
-            async with place, aclosing(self._retry(model, attempt)) as batches:
-                async for events in batches:
-                    finishes.extend(event.finish for event in events if event.finish)
-                    yield events
+        remote = self._model(model)
+        with self._metrics.observe(model) as record:
+            images = self._remote("images") if media else None
+            with closing(Generation(remote, images, self._monitor, request, media, record.timing)) as generation:
+                attempts = self._retry(model, generation.attempt, has_begun=lambda: generation.has_begun)
+                async with nullcontext() if request.list_id else self._admit(model), aclosing(attempts):
+                    async for events in attempts:
+                        record.finishes.extend(event.finish for event in events if event.finish)
+                        yield events
 
     @asynccontextmanager
     async def admit_list(self, model: str) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             with self._metrics.observe_failure(model):  # once it is admitted, each prompt is counted on its own
-                await stack.enter_async_context(self._models[model].admit(self._capacities[model]))
+                await stack.enter_async_context(self._admit(model))
             yield
 
     async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]:
-        return await self._call(model, "tokenize", text, add_special_tokens)
+        async def attempt() -> AsyncGenerator[list[Span], None]:
+            yield await self._model(model).call("tokenize", text, add_special_tokens)
+
+        return await self._one_result(model, attempt)
 
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
-        with self._metrics.observe(model):
-            return await self._call(model, "call", call)
+        remote, settings = self._model(model), self._release.settings
+        # Serve sends a call again by itself if a replica dies early enough, so the replicas enforce "at most once".
+        call_id = uuid.uuid4().hex if settings.models[model].at_most_once else None
+
+        async def attempt() -> AsyncGenerator[bytes, None]:
+            start = time.monotonic()
+            try:
+                result, seconds = await remote.call("call", call, settings.limits, call_id, timing=record.timing)
+            except LOSSES:
+                if call_id is not None and await asyncio.to_thread(is_claimed, call_id):
+                    raise CallInterrupted.of(model) from None
+                raise
+            record.timing["handler"] = seconds
+            record.timing["queue"] = max(0, time.monotonic() - start - seconds - record.timing["waking"])
+            yield result
+
+        try:
+            with self._metrics.observe(model) as record:
+                return await self._one_result(model, attempt)
+        finally:
+            if call_id:
+                asyncio.get_running_loop().run_in_executor(None, forget_call, call_id)
 
     async def status(self, model: str) -> ModelStatus:
         return await self._monitor.status(model)
 
-    async def _prepare(self, model: str, media: list[MediaSource]) -> PreparedMedia:
-        assert self._images, "the API sends media to vision models only"
-        return await self._images.call("prepare", model, media)
+    def _model(self, name: str) -> Remote:
+        if name not in self._release.models:
+            raise ModelNotFound(f"The model '{name}' has just been removed.", "model")
+        return self._remote(name)
 
-    async def _call(self, model: str, method: str, *arguments: Any) -> Any:
-        remote = self._models[model]
+    def _remote(self, name: str) -> Remote:
+        if name not in self._remotes:
+            self._remotes[name] = Remote(name, self._monitor)
+        return self._remotes[name]
 
-        async def attempt() -> AsyncGenerator[Any, None]:
-            yield await remote.call(method, *arguments)
+    def _admit(self, model: str) -> Any:
+        return self._model(model).admit(self._release.settings.models[model].capacity)
 
-        async with remote.admit(self._capacities[model]):
+    async def _one_result(self, model: str, attempt: Callable[[], AsyncGenerator[Item, None]]) -> Item:
+        async with self._admit(model):
             [result] = [item async for item in self._retry(model, attempt)]
         return result
 
-    async def _retry(self, model: str, attempt: Callable[[], AsyncGenerator[Item, None]]) -> AsyncGenerator[Item, None]:
-        """Starts again when a replica is lost, as long as the caller has been given nothing."""
+    async def _retry(
+        self,
+        model: str,
+        attempt: Callable[[], AsyncGenerator[Item, None]],
+        has_begun: Callable[[], bool] = lambda: False,
+    ) -> AsyncGenerator[Item, None]:
+        """Makes another attempt when a replica is lost."""
         for _ in range(ATTEMPTS):
-            begun = False
             try:
                 async with aclosing(attempt()) as items:
                     async for item in items:
-                        begun = True
                         yield item
                 return
             except LOSSES as loss:
                 logger.warning("%s: a replica was lost during this request (%s)", model, type(loss).__name__)
-                if begun:
-                    raise Unavailable(f"a replica of model '{model}' was lost during the reply") from None
                 self._metrics.count_retry(model)
-        raise Unavailable(f"a replica of model '{model}' was lost in each of {ATTEMPTS} attempts at this request")
+        if has_begun():
+            raise ReplicaLost.of(model)
+        raise Unavailable(
+            f"a replica of model '{model}' was lost in each of {ATTEMPTS} attempts at this request, "
+            "which may be what ends its process"
+        )

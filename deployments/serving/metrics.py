@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
-from deployments.protocol import EngineLoad, Finish
+from deployments.protocol import EngineLoad
 from deployments.protocol.errors import HandlerFailed, InvalidRequest, Overloaded, TimedOut, TooLarge, Unavailable
+from deployments.protocol.trace import PHASES, Record, current_trace
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +28,8 @@ def _counter(name: str, description: str, *tags: str) -> Counter:
     return Counter(f"modelyard_{name}", description, tag_keys=("model", *tags))  # type: ignore[arg-type]
 
 
-def _gauge(name: str, description: str) -> Gauge:
-    return Gauge(f"modelyard_{name}", description, tag_keys=("model",))
+def _gauge(name: str, description: str, *tags: str) -> Gauge:
+    return Gauge(f"modelyard_{name}", description, tag_keys=("model", *tags))  # type: ignore[arg-type]
 
 
 def _timer(name: str, description: str) -> Histogram:
@@ -50,32 +51,36 @@ class RequestMetrics:
         self._retries.inc(tags={"model": model})
 
     @contextmanager
-    def observe(self, model: str) -> Iterator[list[Finish]]:
-        """Records and logs one request. The caller adds each choice's Finish to the list."""
-        finishes: list[Finish] = []
-        start = time.monotonic()
-        with self.observe_failure(model, finishes):
-            yield finishes
-        self._record(model, "ok", finishes, time.monotonic() - start)
+    def observe(self, model: str) -> Iterator[Record]:
+        """Records and logs one prompt. The caller fills in the record."""
+        record, start = Record(), time.monotonic()
+        current_trace.get().records.append(record)
+        with self.observe_failure(model, record):
+            yield record
+        self._record(model, "ok", record, time.monotonic() - start)
 
     @contextmanager
-    def observe_failure(self, model: str, finishes: Sequence[Finish] = ()) -> Iterator[None]:
-        """Records and logs a request only if it ends here with an error."""
-        start = time.monotonic()
+    def observe_failure(self, model: str, record: Record | None = None) -> Iterator[None]:
+        """Records and logs a prompt only if it ends here with an error."""
+        start, deadline, loop = time.monotonic(), current_trace.get().deadline, asyncio.get_running_loop()
         try:
             yield
         except BaseException as error:
             outcome = next((name for kinds, name in OUTCOMES if isinstance(error, kinds)), "error")
-            self._record(model, outcome, finishes, time.monotonic() - start)
+            if outcome == "cancelled" and loop.time() >= deadline:  # the gateway ends a late request by cancelling it
+                outcome = "timeout"
+            self._record(model, outcome, record or Record(), time.monotonic() - start)
             raise
 
-    def _record(self, model: str, outcome: str, finishes: Sequence[Finish], seconds: float) -> None:
-        tags = {"model": model}
+    def _record(self, model: str, outcome: str, record: Record, seconds: float) -> None:
+        tags, finishes = {"model": model}, record.finishes
         self._requests.inc(tags=tags | {"outcome": outcome})
         if outcome == "ok":
             self._request.observe(seconds, tags)
+        phases = ", ".join(f"{phase} {record.timing[phase]:.2f}" for phase in PHASES if phase in record.timing)
+        summary, split = f"{model}: {outcome} in {seconds:.2f} s", f" ({phases})" if phases else ""
         if not finishes:
-            logger.info("%s: %s in %.2f s", model, outcome, seconds)
+            logger.info("%s%s", summary, split)
             return
         prompt, cached = finishes[0].prompt_tokens, finishes[0].cached_tokens
         generated = sum(finish.completion_tokens for finish in finishes)
@@ -87,7 +92,7 @@ class RequestMetrics:
             if finish.completion_tokens > 1:
                 decoding = finish.seconds - finish.first_token_seconds
                 self._between_tokens.observe(decoding / (finish.completion_tokens - 1), tags)
-        logger.info("%s: %s in %.2f s, %d prompt and %d new tokens", model, outcome, seconds, prompt, generated)
+        logger.info("%s, %d prompt and %d new tokens%s", summary, prompt, generated, split)
 
 
 class CacheMetrics:
@@ -119,6 +124,16 @@ class EngineMetrics:
         self._running.set(load.running, tags)
         self._pool.set(load.pages_used / max(1, load.pages), tags)
         self._cache.record(self._model, load.media_hits, load.media_misses)
+
+
+class MemoryMetrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._memory = _gauge("memory_bytes", "The memory that a replica holds, on the host and on its GPUs.", "kind")
+
+    def record(self, host: int, gpu: int) -> None:
+        for kind, size in (("host", host), ("gpu", gpu)):
+            self._memory.set(size, {"model": self._model, "kind": kind})
 
 
 class PoolMetrics:

@@ -6,7 +6,9 @@ from typing import Any
 import ray
 from ray.util.accelerators import accelerators
 
+from deployments.config import Settings
 from deployments.planning.machine import Node, this_machine
+from deployments.planning.release import Deployed, Release, plan_release
 
 NODE_LABEL = "ray.io/node-id"
 ACCELERATOR_LABEL = "ray.io/accelerator-type"
@@ -16,6 +18,11 @@ def live_nodes() -> list[Node]:
     if not ray.is_initialized():
         return [this_machine()]
     return [_read(node) for node in ray.nodes() if node["Alive"]]
+
+
+def release_for(settings: Settings, deployed: Deployed) -> Release:
+    nodes = live_nodes()
+    return plan_release(settings, nodes, deployed, lambda prefer_head: away_from_gpus(nodes, prefer_head=prefer_head))
 
 
 def _read(node: dict[str, Any]) -> Node:

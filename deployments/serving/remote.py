@@ -10,12 +10,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from ray import serve
 from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
 
 from deployments.protocol import ModelStatus
 from deployments.protocol.errors import ModelyardError, Overloaded, Unavailable
+from deployments.protocol.trace import Timing
 from deployments.serving.monitor import Monitor
 
 # A replica or its node is gone, or the image pool's replica that held a request's pixels.
@@ -24,20 +25,19 @@ POLL_SECONDS = 0.25
 
 
 class Remote:
-    def __init__(self, handle: DeploymentHandle, monitor: Monitor, wait_seconds: float) -> None:
-        self._name = handle.deployment_name
-        self._subject = "the image pool" if self._name == "images" else f"model '{self._name}'"
+    def __init__(self, name: str, monitor: Monitor) -> None:
+        self.name = name
+        self._subject = "the image pool" if self.name == "images" else f"model '{self.name}'"
         # Through Ray's object store even when Serve is set to use gRPC, which refuses messages above 4 MiB.
-        self._handle = handle.options(_by_reference=True)
+        self._handle = serve.get_deployment_handle(name, _check_exists=False).options(_by_reference=True)
         self._monitor = monitor
-        self._wait_seconds = wait_seconds
         self._admitted = 0
 
     @asynccontextmanager
     async def admit(self, capacity: int) -> AsyncIterator[None]:
         """Refuses what replicas of this `capacity` would refuse, before it costs them or the image pool anything."""
-        if self._admitted >= capacity or self._monitor.had_failed(self._name):
-            status = await self._monitor.status(self._name)
+        if self._admitted >= capacity or self._monitor.had_failed(self.name):
+            status = await self._monitor.status(self.name)
             if status.state == "failed":
                 raise self._failed(status)
             if self._admitted >= capacity * max(1, status.replicas):
@@ -51,46 +51,51 @@ class Remote:
         finally:
             self._admitted -= 1
 
-    async def call(self, method: str, *arguments: Any) -> Any:
+    async def call(self, method: str, *arguments: Any, timing: Timing | None = None) -> Any:
         response: Any = self._handle.options(method_name=method).remote(*arguments)
         try:
-            await self._wait_for_replica(response._to_object_ref())
+            await self._wait_for_replica(response._to_object_ref(), timing)
             result = await response
         except BaseException:
             _cancel(response)
             raise
         return _unwrap(result)
 
-    async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[Any, None]:
+    async def stream(self, method: str, *arguments: Any, timing: Timing) -> AsyncGenerator[Any, None]:
         response: Any = self._handle.options(method_name=method, stream=True).remote(*arguments)
         try:
-            await self._wait_for_replica(response._to_object_ref_gen())
+            await self._wait_for_replica(response._to_object_ref_gen(), timing)
             async for item in response:
                 yield _unwrap(item)
         except BaseException:
             _cancel(response)
             raise
 
-    async def _wait_for_replica(self, assignment: Awaitable[Any]) -> None:
+    async def _wait_for_replica(self, assignment: Awaitable[Any], timing: Timing | None) -> None:
         """Serve itself would wait for ever, also for a model that keeps failing to load."""
         assigned = asyncio.ensure_future(assignment)
-        deadline = time.monotonic() + self._wait_seconds
+        start, limit, waking = time.monotonic(), self._monitor.release.settings.limits.wait_seconds, False
         try:
             while not (await asyncio.wait([assigned], timeout=POLL_SECONDS))[0]:
-                status = await self._monitor.status(self._name)
+                status = await self._monitor.status(self.name)
                 if status.state == "failed":
                     raise self._failed(status)
-                if status.state != "ready" and time.monotonic() > deadline:
+                waking = waking or status.state != "ready"
+                if status.state != "ready" and time.monotonic() > start + limit:
                     raise Unavailable(
-                        f"{self._subject} was not ready within {self._wait_seconds:g} seconds (limits.wait_seconds): "
+                        f"{self._subject} was not ready within {limit:g} seconds (limits.wait_seconds): "
                         f"it is {status.reason or 'still loading'}"
                     )
             assigned.result()
-            self._monitor.note_reached(self._name)
+            self._monitor.note_reached(self.name)
         except DeploymentUnavailableError:
-            raise self._failed(await self._monitor.status(self._name)) from None
+            raise self._failed(await self._monitor.status(self.name)) from None
         finally:
             assigned.cancel()
+            if timing is not None:
+                seconds = time.monotonic() - start
+                timing["waking"] += seconds if waking else 0
+                timing["queue"] += 0 if waking else seconds
 
     def _failed(self, status: ModelStatus) -> Unavailable:
         return Unavailable(f"{self._subject} failed to load: {status.reason or 'see the log of the server'}")

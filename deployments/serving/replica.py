@@ -3,16 +3,22 @@
 import asyncio
 import logging
 import math
+import os
+import sys
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal, NoReturn, TypeVar
 
-from deployments.config import ModelSettings, Settings
+import psutil
+
+from deployments.config import MEGABYTE, ModelSettings
 from deployments.planning.machine import limit_spinning, usable_cores
+from deployments.planning.release import ModelRelease
 from deployments.protocol import EngineLoad, ModelInfo
 from deployments.protocol.errors import LoadFailed
 from deployments.serving.logs import log_through_serve
-from deployments.serving.metrics import EngineMetrics
-from deployments.serving.monitor import post_info, withdraw_info
+from deployments.serving.metrics import EngineMetrics, MemoryMetrics
+from deployments.serving.ports import listen_where_ray_does
+from deployments.serving.posts import Post, publish, withdraw
 
 logger = logging.getLogger(__name__)
 
@@ -22,30 +28,54 @@ GPU_THREADS = 4  # enough to feed a card, where several replicas share a node
 
 
 class Reporter:
-    """Keeps a replica's entry in /info and its engine's metrics up to date."""
+    """Keeps a replica's post and its metrics up to date."""
 
-    def __init__(self, name: str, info: Callable[[], ModelInfo], load: Callable[[], EngineLoad]) -> None:
-        self._info = info()
-        post_info(self._info)
-        self._task = asyncio.create_task(self._report(EngineMetrics(name), info, load))
+    def __init__(self, release: ModelRelease, info: Callable[[], ModelInfo], load: Callable[[], EngineLoad]) -> None:
+        self._release = release
+        self._info = info
+        self._load = load
+        self._engine_metrics = EngineMetrics(release.name)
+        self._memory_metrics = MemoryMetrics(release.name)
+        self._posted = self._measure()
+        publish(self._posted)
+        self._task = asyncio.create_task(self._report())
 
     def close(self) -> None:
         self._task.cancel()
-        withdraw_info()
+        withdraw()
 
-    async def _report(
-        self, metrics: EngineMetrics, info: Callable[[], ModelInfo], load: Callable[[], EngineLoad]
-    ) -> None:
+    async def _report(self) -> None:
         while True:
-            metrics.record(load())
-            if self._info.compiled == "pending" and (current := info()) != self._info:
-                await asyncio.to_thread(post_info, current)
-                self._info = current
             await asyncio.sleep(REPORT_SECONDS)
+            if (post := self._measure()) != self._posted:
+                await asyncio.to_thread(publish, post)
+                self._posted = post
+
+    def _measure(self) -> Post:
+        load, host, gpu = self._load(), psutil.Process().memory_info().rss, _gpu_bytes()
+        self._engine_metrics.record(load)
+        self._memory_metrics.record(host, gpu)
+        return Post(self._release, self._info(), host // MEGABYTE, gpu // MEGABYTE, load.waiting, load.running)
+
+
+def _gpu_bytes() -> int:
+    """What torch has reserved. A handler may do without torch, or be importing it on its own thread."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return sum(map(cuda.memory_reserved, range(cuda.device_count()))) if cuda and cuda.is_initialized() else 0
+
+
+def exit_unhealthy(name: str, cause: object) -> NoReturn:
+    """Serve would drain an unhealthy replica, which goes on holding its requests and its GPU.
+
+    A stuck thread cannot be stopped. Once the process is gone, the ingress retries elsewhere and Serve replaces it.
+    """
+    logger.critical("%s: this replica failed its health check and exits: %s", name, cause)
+    os._exit(1)
 
 
 async def start_replica(name: str, load: Callable[[], Loaded]) -> Loaded:
     log_through_serve()
+    listen_where_ray_does()
     limit_spinning()
     logger.info("%s: starting", name)
     try:
@@ -55,17 +85,17 @@ async def start_replica(name: str, load: Callable[[], Loaded]) -> Loaded:
         raise LoadFailed(error.message) from None  # the ingress reads this last line in Serve's status
 
 
-def choose_device(name: str, settings: Settings, gpus: float) -> Literal["cpu", "cuda"]:
-    if not gpus:
+def choose_device(release: ModelRelease) -> Literal["cpu", "cuda"]:
+    if not release.placement.gpus:
         return "cpu"
     import torch
 
     if torch.cuda.is_available():
         return "cuda"
     problem = "Ray gave this replica a GPU, but torch finds no usable CUDA device"
-    if settings.device == "cuda":
+    if release.needs_cuda:
         raise LoadFailed(f"{problem}, and the config says `device: cuda`; check the driver and the build of torch")
-    logger.warning("%s: %s, so it runs on the CPU", name, problem)
+    logger.warning("%s: %s, so it runs on the CPU", release.name, problem)
     return "cpu"
 
 

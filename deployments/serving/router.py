@@ -43,4 +43,4 @@ def _hashes(call: PendingRequest | None) -> list[int]:
     if call is None or not isinstance(call.args[0], Request):
         return []
     request, prepared = call.args
-    return prefix_hashes(request.prompt, prepared.digests if prepared else ())
+    return prefix_hashes(request.prompt, next((each.digests for each in prepared.values()), ()))

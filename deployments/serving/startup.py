@@ -1,54 +1,59 @@
-"""The startup messages in the log: the URL, each model's state and an example request."""
+"""The startup messages: the URL, each model's state and an example request."""
 
 import asyncio
-import ipaddress
 import json
 import logging
 import math
+import time
 
-from deployments.config import Settings
-from deployments.serving.monitor import Monitor, Snapshot
+from deployments.protocol import ModelStatus
+from deployments.serving.controller import Application
+from deployments.serving.monitor import Monitor
+from deployments.serving.ports import is_loopback
 
 logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 90  # after this long, log the URL even if some model is still loading
 
 
-async def report_startup(settings: Settings, monitor: Monitor, has_key: bool) -> None:
-    snapshot = await monitor.snapshot()
-    if not has_key and not _is_loopback(snapshot.host):
-        logger.warning(
-            "Listening on %s without a key: anyone who can reach port %d can use the models. Set MODELYARD_API_KEY.",
-            snapshot.host,
-            snapshot.port,
-        )
-    deadline = snapshot.taken + PATIENCE_SECONDS
-    while any(snapshot.statuses[name].state == "loading" or name in snapshot.starting for name in settings.models):
-        if snapshot.taken > deadline and any(snapshot.statuses[name].state == "ready" for name in settings.models):
+async def report_startup(monitor: Monitor, has_key: bool) -> None:
+    if warning := exposure((await monitor.snapshot()).application, has_key):
+        logger.warning("%s", warning)
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        application, default = (await monitor.snapshot()).application, monitor.release.settings.default
+        statuses = {name: await monitor.status(name) for name in monitor.release.models}
+        # A failed model has a starting replica while Serve tries it again.
+        starting = {name for name, deployment in application.deployments.items() if deployment.starting}
+        done = not any(status.state == "loading" or name in starting for name, status in statuses.items())
+        if done or (time.monotonic() > deadline and any(status.state == "ready" for status in statuses.values())):
             deadline = math.inf
-            _announce(settings, snapshot, has_key)
+            for name, status in statuses.items():
+                if status.state == "failed":
+                    logger.error("%s: failed to load: %s", name, status.reason)
+            logger.info("%s", announcement(application.url, statuses, default, has_key))
+        if done:
+            return
         await asyncio.sleep(1)
-        snapshot = await monitor.snapshot()
-    _announce(settings, snapshot, has_key)
 
 
-def _announce(settings: Settings, snapshot: Snapshot, has_key: bool) -> None:
-    for name in settings.models:
-        if (status := snapshot.statuses[name]).state == "failed":
-            logger.error("%s: failed to load: %s", name, status.reason)
-    logger.info("%s", _announcement(settings, snapshot, has_key))
+def exposure(application: Application, has_key: bool) -> str | None:
+    if has_key or is_loopback(application.host):
+        return None
+    return (
+        f"Listening on {application.host} without a key: anyone who can reach port {application.port} can use the "
+        "models. Set MODELYARD_API_KEY."
+    )
 
 
-def _announcement(settings: Settings, snapshot: Snapshot, has_key: bool) -> str:
-    host = "127.0.0.1" if snapshot.host in ("0.0.0.0", "::") else snapshot.host
-    url = f"http://{f'[{host}]' if ':' in host else host}:{snapshot.port}{snapshot.route_prefix.rstrip('/')}"
-    states = {name: snapshot.statuses[name].state for name in settings.models}
+def announcement(url: str, statuses: dict[str, ModelStatus], default: str, has_key: bool) -> str:
+    states = {name: status.state for name, status in statuses.items()}
     summary = f"modelyard is serving at {url} ({', '.join(f'{name}: {state}' for name, state in states.items())})"
-    usable = [name for name in (settings.default, *states) if states[name] in ("ready", "asleep")]
+    usable = [name for name in (default, *states) if states[name] in ("ready", "asleep")]
     if not usable:
         return f"{summary}, but no model has loaded."
     name = usable[0]
-    info = snapshot.statuses[name].info
+    info = statuses[name].info
     question = "What is the capital of France?"
     if info and info.has_chat_template:
         path, body = "/v1/chat/completions", {"model": name, "messages": [{"role": "user", "content": question}]}
@@ -56,10 +61,3 @@ def _announcement(settings: Settings, snapshot: Snapshot, has_key: bool) -> str:
         path, body = f"/models/{name}", {"inputs": question}
     key = ' -H "Authorization: Bearer $MODELYARD_API_KEY"' if has_key else ""
     return f"{summary}. Open {url}/ui, or try:\n  curl {url}{path}{key} -d '{json.dumps(body)}'"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -41,6 +41,11 @@ class DecodingDefaults:
     def effective_defaults(self) -> Parameters:
         return _merge(self.checkpoint, self.defaults)
 
+    def for_request(self, request: Request) -> "DecodingDefaults":
+        """With the `defaults` and the limit that the ingress has sent along, if it has."""
+        limit = _either(request.new_tokens_limit, self.new_tokens_limit)
+        return replace(self, defaults=_either(request.defaults, self.defaults), new_tokens_limit=limit)
+
     def prompt_room(self, request: Request) -> int:
         """The longest prompt that leaves room for the reply: all of a stated length, else up to half the context."""
         if self.encoder_decoder:
@@ -57,7 +62,7 @@ class DecodingDefaults:
             stated=parameters,
             sampled=self._is_sampled(request) and _either(parameters.temperature, 1) >= _GREEDY_BELOW,
             max_new_tokens=self._new_tokens(request, prompt_tokens),
-            seed=secrets.randbits(53) if parameters.seed is None else parameters.seed,
+            seed=_either(parameters.seed, request.fallback_seed, secrets.randbits(53)),
             seed_is_known=parameters.seed is not None or request.reports_seed,
             eos_ids=self.eos_ids if parameters.eos_token_id is None else frozenset(token_ids(parameters.eos_token_id)),
             logprobs=request.logprobs,

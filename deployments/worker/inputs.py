@@ -4,19 +4,20 @@ from collections.abc import Sequence as Items
 from dataclasses import replace
 
 from deployments.architectures.media_inputs import place
+from deployments.engine.sampling.params import Sample
 from deployments.engine.sequence import Sequence
 from deployments.protocol import Media, Request
-from deployments.protocol.errors import InvalidRequest
+from deployments.protocol.errors import InvalidRequest, ReplicaLost
 from deployments.protocol.parameters import token_ids
 from deployments.worker.loader import LoadedModel
 from deployments.worker.outputs import ChoiceDecoder
 
 
 def prepare(
-    loaded: LoadedModel, request: Request, media: Items[Media], group: object
+    name: str, loaded: LoadedModel, request: Request, media: Items[Media], group: object
 ) -> tuple[list[Sequence], dict[int, ChoiceDecoder]]:
     """A sequence for each choice, and by its id what turns its tokens into events. Slow, and safe on any thread."""
-    codec, decoding = loaded.codec, loaded.decoding
+    codec, decoding = loaded.codec, loaded.decoding.for_request(request)
     if request.truncate is not None:
         request = replace(request, truncate=min(request.truncate, decoding.prompt_room(request)))
     prompt = codec.encode(request, media, decoding.context)
@@ -31,10 +32,13 @@ def prepare(
     constraint = codec.constraint(request, prompt, params.eos_ids)
     if constraint and params.num_beams > 1:
         raise InvalidRequest("a grammar does not work with beam search; set num_beams to 1", "num_beams")
+    if request.progress and params.num_beams > 1:  # the beams that lost are gone, and they decide what comes next
+        raise ReplicaLost.of(name)
     placed = place(loaded.model.config, loaded.tokenizer, tokens, media) if loaded.reads_media else []
 
     sequences, decoders = [], {}
-    for index in range(request.n):
+    choices = request.progress.tokens if request.progress else {index: [] for index in range(request.n)}
+    for index, given in choices.items():
         sequence = Sequence(
             tokens=token_ids(loaded.decoder_start) if decoding.encoder_decoder else list(tokens),
             source=tokens if decoding.encoder_decoder else [],
@@ -46,5 +50,18 @@ def prepare(
         )
         reader = codec.reader(request, prompt, params.stated.stop or ())
         sequences.append(sequence)
-        decoders[sequence.id] = ChoiceDecoder(index, tokens, request.echo, sequence.params, codec, reader)
+        decoder = decoders[sequence.id] = ChoiceDecoder(index, tokens, request.echo, sequence.params, codec, reader)
+        if given and not _replay(given, sequence, decoder):
+            raise ReplicaLost.of(name)
     return sequences, decoders
+
+
+def _replay(tokens: list[int], sequence: Sequence, decoder: ChoiceDecoder) -> bool:
+    """Brings the grammar and the reader to where a lost replica had them, and tells whether the choice can go on.
+
+    The events are dropped, since the caller has them. A random draw depends only on the seed and the position.
+    """
+    output = sequence.extend(map(Sample, tokens))
+    for _ in decoder.decode(output, 0.0):
+        pass
+    return not (output.is_last or decoder.finished)

@@ -54,6 +54,8 @@ class ChoiceDecoder:
             tuple(call for piece in pieces for call in piece.calls),
             self._echoed(output.prompt_scores) if first and self._echo else (),
             self._finish(reason, output, seconds) if reason else None,
+            queue_seconds=max(0.0, seconds - output.computing_seconds) if first else 0.0,
+            prefill_seconds=output.computing_seconds if first else 0.0,
         )
 
     def _token(self, sample: Sample) -> Token:

@@ -34,13 +34,13 @@ _LONGEST_INTERVAL = 0.5
 
 
 class Worker:
-    """The constructor blocks while the model downloads and loads."""
+    """The constructor blocks while the model downloads and loads. Under Serve, each request brings the `limits`."""
 
     def __init__(
         self,
         name: str,
         settings: ModelSettings,
-        limits: Limits,
+        limits: Limits | None,
         device: str,
         *,
         gpu_share: float = 1.0,
@@ -58,7 +58,7 @@ class Worker:
         # A thread that has run torch keeps its OpenMP threads for life, and with two such sets the engine's go to
         # sleep between operators. So the model loads on a thread that then ends.
         with ThreadPoolExecutor(1) as loader, explaining("the model"):
-            self.loaded = loader.submit(load, name, settings, limits, device, gpu_share).result()
+            self.loaded = loader.submit(load, name, settings, limits or Limits(), device, gpu_share).result()
         self._dtype = str(self.loaded.model.dtype).removeprefix("torch.")
         self.core = core = EngineCore(self.loaded.engine)
         for layer in layers_of(self.loaded.model):
@@ -78,7 +78,7 @@ class Worker:
         self._open[group] += 1
         self._streams += request.stream
         try:
-            sequences, decoders = await asyncio.to_thread(prepare, self.loaded, request, media, group)
+            sequences, decoders = await asyncio.to_thread(prepare, self._name, self.loaded, request, media, group)
             self.core.add(sequences, delivery.put)
             del sequences  # a traceback keeps this frame, and should not keep the pixels
             async with aclosing(delivery.messages(decoders)) as messages:

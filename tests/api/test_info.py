@@ -3,7 +3,7 @@ import re
 import jsonschema
 import pytest
 
-from deployments.protocol import ModelInfo, ModelStatus
+from deployments.protocol import ModelInfo, ModelStatus, ReleaseStatus
 from deployments.protocol.parameters import Parameters
 from tests.api.scripted import MODELS, connect
 
@@ -65,6 +65,20 @@ async def test_health(client, backend, state, status):
     assert reply.status_code == status
     assert state in reply.text
     assert (await client.get("/health")).status_code == 200
+
+
+async def test_info_shows_the_commit_and_why_a_release_failed(client, backend):
+    backend.statuses = {"chat": ModelStatus("ready", 1, commit="abc", release=ReleaseStatus("failed", "No weights."))}
+    info = (await client.get("/info")).json()
+    assert (info["model_sha"], info["release"]) == ("abc", {"state": "failed", "reason": "No weights."})
+    assert (await client.get("/models/chat/health")).status_code == 200
+
+
+@pytest.mark.parametrize(("pool", "status"), [("ready", 200), ("asleep", 200), ("loading", 503), ("failed", 503)])
+async def test_the_health_of_a_vision_model_includes_the_image_pool(client, backend, pool, status):
+    backend.statuses = {"eyes": ModelStatus("ready", 1, images=ModelStatus(pool))}
+    reply = await client.get("/models/eyes/health")
+    assert (reply.status_code, "cannot serve images" in reply.text) == (status, status == 503)
 
 
 async def test_every_example_in_the_docs_fits_its_schema_and_works(client):

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from deployments.config import ModelSettings, Settings
 from deployments.loading.tokenizers import load_processor
-from deployments.media.pipeline import MediaPipeline
+from deployments.media.pipeline import MediaPipeline, ModelVersion
 from deployments.media.processor import MediaProcessor
 from deployments.protocol import MediaSource
 from deployments.protocol.errors import InvalidRequest, Unavailable
@@ -180,7 +180,7 @@ async def test_refusals(make_pipeline, sources, limits, cause):
 async def test_other_models_harm_no_vision_model(make_pipeline, tmp_path):
     models = {"broken": {"family": "vision", "source": str(tmp_path)}, "text": {"family": "causal", "source": "a/b"}}
     pipeline = make_pipeline(models)
-    await pipeline.warm()
+    await pipeline.warm([ModelVersion("broken", ModelSettings(**models["broken"]))])
     with pytest.raises(Unavailable, match=r"'broken' failed to load.*processor_config"):
         await pipeline.prepare("broken", [FIRST])
     with pytest.raises(InvalidRequest, match="'text' reads only text"):

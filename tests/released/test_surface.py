@@ -57,6 +57,7 @@ def test_a_released_config_gives_the_same_settings(name):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_released_config_builds_an_application(name, monkeypatch):
     monkeypatch.setattr("deployments.app.log_through_serve", lambda: None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     [application] = yaml.safe_load((HERE / "configs" / name).read_text())["applications"]
     assert application["import_path"] == "deployments.app:build"
     assert isinstance(build(application["args"]), serve.Application)

@@ -10,16 +10,17 @@ from unittest.mock import patch
 from deployments import app
 from deployments.families import FAMILIES
 from deployments.families.causal import CausalModel
+from deployments.families.vision import VisionModel
 
 STUCK_SECONDS = 20
 
 
 def build(args: dict):
-    with patch.dict(FAMILIES, causal=PacedModel):
+    with patch.dict(FAMILIES, causal=PacedModel, vision=PacedVisionModel):
         return app.build(args)
 
 
-class PacedModel(CausalModel):
+class Paced:
     async def __init__(self, *arguments):
         await super().__init__(*arguments)
         import torch
@@ -33,6 +34,14 @@ class PacedModel(CausalModel):
                 _obey(Path(os.environ["PACE_FOLDER"]))
 
         torch.nn.modules.module.register_module_forward_pre_hook(before_each_step)
+
+
+class PacedModel(Paced, CausalModel):
+    pass
+
+
+class PacedVisionModel(Paced, VisionModel):
+    pass
 
 
 def _obey(folder):

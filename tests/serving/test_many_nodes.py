@@ -11,17 +11,15 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 import yaml
 from PIL import Image
 
+from tests.serving.cluster import local_cluster
 from tests.serving.traffic import GREEDY, Stream, complete, load, text_of
 from tests.support.server import (
     ROOT,
@@ -29,11 +27,9 @@ from tests.support.server import (
     START_SECONDS,
     kill_tree,
     process_tree,
-    ray_environment,
-    replica_processes,
     running_server,
     scrape,
-    started,
+    still_running,
     wait_until,
 )
 
@@ -43,43 +39,10 @@ TARGET = 4  # requests for each replica of `tiny`
 QUICK = {"look_back_period_s": 2, "upscale_delay_s": 0, "downscale_delay_s": 5}
 
 
-@dataclass(frozen=True)
-class Cluster:
-    pid: int
-    gpu_nodes: set[int]  # a node is the process of its raylet
-    metrics_url: str
-    folder: Path
-    environment: dict[str, str]
-
-    def replicas(self, deployment):
-        return set(replica_processes(process_tree(self.pid), deployment))
-
-    def nodes_of(self, deployment):
-        return {process.ppid() for process in self.replicas(deployment)}
-
-    @contextmanager
-    def slowed(self):
-        """At 20 steps a second requests pile up, a stream lasts, and the machine's cores stay free."""
-        (self.folder / "slow").touch()
-        try:
-            yield
-        finally:
-            (self.folder / "slow").unlink()
-
-
 @pytest.fixture(scope="class")
 def cluster(request):
-    command = [sys.executable, "cluster/local.py", "--no-dashboard", f"--gpu-nodes={getattr(request.cls, 'NODES', 2)}"]
-    with ray_environment() as (folder, environment):
-        environment |= {"CUDA_VISIBLE_DEVICES": "", "PACE_FOLDER": str(folder), "PYTHONPATH": str(ROOT)}
-        log = folder / "cluster.log"
-        with started(command, environment, log) as process:
-            wait_until(lambda: "RAY_ADDRESS" in log.read_text() or process.poll(), START_SECONDS, log.read_text)
-            printed = log.read_text()
-            assert process.poll() is None, printed
-            environment |= dict(re.findall(r"(RAY_\w+)=(\S+)", printed.splitlines()[-1]))
-            nodes = set(map(int, re.findall(r"kill -9 (\d+)", printed)))
-            yield Cluster(process.pid, nodes, re.search(r"metrics at (\S+)", printed)[1], folder, environment)
+    with local_cluster(getattr(request.cls, "NODES", 2)) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -305,18 +268,48 @@ class TestTwoModelsOnOneNode:
                 photos.open.set()
             assert len(set(replies)) == 1  # the pixels crossed from the head to the model's node
 
-    def test_a_stream_whose_replica_dies_ends_with_an_error_event(self, server, cluster):
-        with cluster.slowed():
-            stream = Stream(server, "half", 30_000)
-            for replica in cluster.replicas("half"):
-                replica.kill()
-            first, *_, last = stream.reading.result(timeout=120)
-        assert "choices" in first
-        assert last["error"]["message"] == "a replica of model 'half' was lost during the reply"
+    def test_streams_that_are_killed_twice_equal_the_uninterrupted_ones(self, server, cluster, photos):
+        photos.open.set()
+        hello = [{"role": "user", "content": "Hello"}]
+        photo = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{photos.server_port}/0.png"}}
+        seeded = {"temperature": 1, "seed": 7}
+        digits = {"type": "regex", "value": "([0-9]+[a-z]){600}"}
+        long = {"max_tokens": 300, "ignore_eos": True}
+        requests = [
+            ("/v1/completions", GREEDY | long),
+            ("/v1/completions", GREEDY | long | seeded | {"n": 2, "frequency_penalty": 1}),
+            ("/v1/chat/completions", {"messages": hello} | long | seeded),
+            ("/v1/responses", {"input": hello, "max_output_tokens": 300, "temperature": 0}),
+            ("/generate_stream", {"inputs": "Hi", "parameters": {"max_new_tokens": 300, "grammar": digits} | seeded}),
+            (
+                "/v1/chat/completions",
+                {"model": "eyes", "messages": [{"role": "user", "content": [photo]}]} | long | seeded,
+            ),
+        ]
+        with ThreadPoolExecutor(len(requests)) as pool:
+
+            def begin():
+                return list(pool.map(lambda each: Stream.of(server, each[0], {"model": "half"} | each[1]), requests))
+
+            expected = [stream.texts() for stream in begin()]
+            with cluster.slowed():
+                streams = begin()
+                for _ in range(2):
+                    for stream in streams:
+                        wait_for_more(server, stream.events, 5)
+                    assert not any(stream.reading.done() for stream in streams)
+                    killed = cluster.replicas("half") | cluster.replicas("eyes")
+                    for replica in killed:
+                        replica.kill()
+                    server.wait_for(lambda: all(server.info(name)["state"] != "ready" for name in ("half", "eyes")))
+                    server.wait_for(lambda: all(server.info(name)["state"] == "ready" for name in ("half", "eyes")))
+        assert all(len(text) > 100 for texts in expected for text in texts.values())
+        assert [stream.texts() for stream in streams] == expected
 
 
-def test_a_node_dies_and_no_plain_request_fails(server, cluster):
+def test_a_node_dies_and_no_request_fails(server, cluster):
     with on_both_nodes(server, cluster) as texts:
+        streams = [Stream(server, "tiny", 200, prompt=f"Story {number}") for number in range(6)]
         lost = server.log.count("a replica was lost")
         doomed, survivor = cluster.gpu_nodes
         kill_tree(doomed)
@@ -324,6 +317,8 @@ def test_a_node_dies_and_no_plain_request_fails(server, cluster):
         wait_for_more(server, texts, 4 * TARGET)
         assert cluster.nodes_of("tiny") == {survivor}
     assert server.log.count("a replica was lost") > lost
+    for number, stream in enumerate(streams):
+        assert stream.texts() == {0: text_of(complete(server, "tiny", prompt=f"Story {number}", max_tokens=200))}
 
 
 def test_scaling_under_deployments_restarts_nothing(server, cluster):
@@ -344,11 +339,4 @@ def test_scaling_under_deployments_restarts_nothing(server, cluster):
 def test_ctrl_c_ends_the_cluster(server, cluster):
     script, *started_by_it = process_tree(cluster.pid)
     script.send_signal(signal.SIGINT)
-
-    def left():
-        alive = psutil.wait_procs(started_by_it, timeout=0)[1]
-        with suppress(psutil.NoSuchProcess):
-            return [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
-        return alive
-
-    wait_until(lambda: not left(), explain=lambda: str(left()))
+    wait_until(lambda: not still_running(started_by_it), explain=lambda: str(still_running(started_by_it)))

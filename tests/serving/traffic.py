@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -42,14 +43,40 @@ def load(ask, clients):
 
 
 class Stream:
-    """A streamed completion, read in the background. The constructor returns once its first token has come."""
+    """A stream, read in the background. The constructor returns once its first token has come."""
 
-    def __init__(self, server, model, tokens):
-        body = GREEDY | {"model": model, "max_tokens": tokens, "stream": True}
-        body["stream_options"] = {"include_usage": True}
+    def __init__(self, server, model, tokens, **options):
+        body = GREEDY | {"model": model, "max_tokens": tokens, "stream_options": {"include_usage": True}}
+        self._open(server, "/v1/completions", body | options)
+
+    @classmethod
+    def of(cls, server, path, body):
+        stream = cls.__new__(cls)
+        stream._open(server, path, body)
+        return stream
+
+    def texts(self):
+        """Waits for the end, and returns each choice's text, in any dialect."""
+        texts = defaultdict(str)
+        for event in self.reading.result(timeout=START_SECONDS):
+            if event == "[DONE]":
+                continue
+            assert "error" not in event, event
+            for choice in event.get("choices", ()):
+                delta = choice.get("delta", {})
+                texts[choice["index"]] += (
+                    choice.get("text") or delta.get("content") or delta.get("reasoning_content") or ""
+                )
+            if "token" in event or event.get("type") == "response.output_text.delta":
+                texts[0] += event.get("delta") or event["token"]["text"]
+        return dict(texts)
+
+    def _open(self, server, path, body):
         self._client = httpx.Client(timeout=START_SECONDS)
-        request = self._client.build_request("POST", f"{server.url}/v1/completions", json=body)
-        reply = self._client.send(request, stream=True).raise_for_status()
+        request = self._client.build_request("POST", server.url + path, json=body | {"stream": True})
+        reply = self._client.send(request, stream=True)
+        assert reply.status_code == 200, reply.read()
+        self.headers = reply.headers
         self.events = []
         self.reading = ThreadPoolExecutor(1).submit(self._read, reply)
 

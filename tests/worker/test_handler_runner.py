@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import textwrap
+import threading
 
 import pytest
 from PIL import Image
@@ -13,6 +14,7 @@ from deployments.loading.requirements import read_requirements
 from deployments.protocol import HandlerCall
 from deployments.protocol.errors import HandlerFailed, InvalidRequest, LoadFailed
 from deployments.worker.handler_runner import Handler
+from tests.support.server import wait_until
 
 
 @pytest.fixture
@@ -23,7 +25,7 @@ def load(tmp_path, monkeypatch):
     def load(body, file="handler.py", name="EndpointHandler"):
         head = f"class {name}:\n def __init__(self, path):\n  self.path = path\n def __call__(self, data):\n"
         (tmp_path / file).write_text(head + textwrap.indent(textwrap.dedent(body), "  "))
-        return Handler(tmp_path, Limits())
+        return Handler(tmp_path)
 
     yield load
     for module in ("handler", "pipeline", "neighbour"):
@@ -31,7 +33,7 @@ def load(tmp_path, monkeypatch):
 
 
 async def ask(handler, body=None, kind="json"):
-    return json.loads(await handler.call(HandlerCall(kind, body)))
+    return json.loads(await handler.call(HandlerCall(kind, body), Limits()))
 
 
 async def test_it_gets_its_folder_its_neighbours_and_the_whole_body(load, tmp_path):
@@ -74,7 +76,9 @@ async def test_arrays_become_lists_and_images_base64_png(load):
         ),
         ("open(self.path + '/weights/a.bin')", "[Errno 2] No such file or directory: 'weights/a.bin'"),
         ("open('/usr/absent/b.bin')", "[Errno 2] No such file or directory: 'b.bin'"),
-        ("raise SystemExit", "SystemExit"),
+        ("raise SystemExit", "the handler called sys.exit()"),
+        ("import sys; sys.exit(3)", "the handler called sys.exit(3)"),
+        ("import sys; sys.exit('no card')", "the handler called sys.exit('no card')"),
         ("return object()", "the handler's result cannot be sent as JSON: it holds a value of type object"),
     ],
 )
@@ -97,9 +101,21 @@ async def test_calls_run_one_at_a_time_and_a_cancelled_one_never_does(load):
     assert await asyncio.gather(first, last) == [[1, 1], [1, 1, 3, 3]]
 
 
+async def test_a_call_is_overdue_only_while_it_runs_past_its_time(load):
+    handler = load("data.wait()")
+    gate = threading.Event()
+    call = asyncio.create_task(handler.call(HandlerCall("json", gate), Limits(request_seconds=0.01)))
+    try:
+        await asyncio.to_thread(wait_until, handler.is_overdue, 10)
+    finally:
+        gate.set()
+    await call
+    assert not handler.is_overdue()
+
+
 def test_what_cannot_load_says_why(load, tmp_path):
     with pytest.raises(LoadFailed, match=r"neither handler\.py nor pipeline\.py"):
-        Handler(tmp_path, Limits())
+        Handler(tmp_path)
     with pytest.raises(LoadFailed, match="defines no class EndpointHandler"):
         load("pass", name="Other")
     with pytest.raises(LoadFailed, match=r"handler\.py raised SyntaxError"):

@@ -14,6 +14,7 @@ LONGEST_REPLY = 65536  # characters, over all choices; with the count of replies
 class ReplyCache:
     def __init__(self, size: int) -> None:
         self.replies: LRUCache[bytes, list[Json]] = LRUCache(size)
+        self.settled = False  # whether the model was seen with no release under way; each release gets a new cache
 
     def get(self, task: Task) -> list[Json] | None:
         return self.replies.get(_key(task))

@@ -93,10 +93,13 @@ async def _choices(call: Call, task: Task) -> Json:
     if len(task.requests) > 1:
         raise InvalidRequest("This model takes one `prompt` at a time.", "prompt")
     start = time.perf_counter()
-    cache: ReplyCache = call.http.app.state.reply_caches[call.model]
+    cache: ReplyCache = call.reply_caches[call.model]
     outputs = cache.get(task)
     if outputs is None:
+        # While another version of the model still answers, a reply may be one that the new version would not give.
+        settled = cache.settled = cache.settled or (await call.backend.status(call.model)).release is None
         choices = await collect(call.generate(task.requests, task.media))
         outputs = reply.outputs(task, choices, "text")
-        cache.put(task, choices, outputs)
+        if settled:
+            cache.put(task, choices, outputs)
     return {"prompt": "".join(task.texts), "choices": outputs, "latency": (time.perf_counter() - start) * 1000}

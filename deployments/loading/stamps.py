@@ -1,0 +1,88 @@
+"""Tells, without reading any weights, whether a model's files have changed."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import HfApi, is_offline_mode
+
+from deployments.config import ModelSettings
+from deployments.loading.files import DESCRIPTIONS, WEIGHTS, adapter_base, snapshot
+from deployments.protocol.errors import LoadFailed
+
+_HUB_SECONDS = 10
+_LOADED = (*DESCRIPTIONS, *WEIGHTS, "*.py")
+# A Trainer rewrites these beside the model, which does not read them.
+_NOT_LOADED = ("trainer_state.json", "*_results.json")
+
+
+def stamp_key(source: str, revision: str | None) -> str:
+    return f"{source}@{revision or 'main'}"
+
+
+def read_stamps(model: ModelSettings, known: Mapping[str, str]) -> dict[str, str]:
+    """A stamp for the model's source, its tokenizer and its adapter's base: a commit, or a hash of a folder's listing.
+
+    A source that cannot be seen from here keeps its stamp in `known`, so that an outage of the Hub restarts nothing.
+    """
+    stamps = {}
+
+    def add(source: str, revision: str | None) -> Path | None:
+        key = stamp_key(source, revision)
+        stamp, folder = _look(source, revision, model.traits.runs_own_code, known.get(key))
+        if stamp:
+            stamps[key] = stamp
+        return folder
+
+    folder = add(model.source, model.revision)
+    if model.tokenizer:
+        add(model.tokenizer, None)
+    if folder is None:
+        return dict(known) | stamps if stamp_key(model.source, model.revision) in known else stamps
+    with suppress(LoadFailed):  # the replica reports it
+        if not model.traits.runs_own_code and (base := adapter_base(folder)):
+            add(*base)
+    return stamps
+
+
+def _look(source: str, revision: str | None, whole: bool, known: str | None) -> tuple[str | None, Path | None]:
+    """The source's stamp, and a folder that holds its adapter_config.json if it has one."""
+    with suppress(LoadFailed, OSError):
+        if (folder := Path(source).expanduser()).is_dir():
+            return _hash_listing(folder, whole), folder
+        # Where the Hub fails, this node's cache answers in its place, perhaps with an older commit than the one served.
+        if not known or is_offline_mode() or _hub_answers(source, revision):
+            folder = snapshot(source, revision, ["config.json", "adapter_config.json", "handler.py", "pipeline.py"])
+            return folder.name, folder
+    return known, None
+
+
+def _hub_answers(source: str, revision: str | None) -> bool:
+    try:
+        HfApi().model_info(source, revision=revision, timeout=_HUB_SECONDS)
+    except Exception:
+        return False
+    return True
+
+
+def _hash_listing(folder: Path, whole: bool) -> str:
+    files = _all_files(folder) if whole else filter(_is_loaded, folder.iterdir())
+    listing = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()]
+    return hashlib.sha256(repr((folder.resolve(), listing)).encode()).hexdigest()
+
+
+def _is_loaded(file: Path) -> bool:
+    def matches(patterns: tuple[str, ...]) -> bool:
+        return any(fnmatch(file.name, pattern) for pattern in patterns)
+
+    return matches(_LOADED) and not matches(_NOT_LOADED) and not file.name.startswith(".")
+
+
+def _all_files(folder: Path) -> Iterator[Path]:
+    """Leaves out what git, editors and Python write by themselves."""
+    for parent, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        yield from (Path(parent, name) for name in files if not name.startswith("."))

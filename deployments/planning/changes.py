@@ -1,0 +1,69 @@
+"""What a release will do to each model, in words."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from deployments.planning.release import LIVE_SETTINGS, Deployed, ModelRelease, Release
+
+
+@dataclass(frozen=True)
+class Change:
+    """`roll` replaces the replicas, `update` applies settings in place, and `retry` loads a failed version again."""
+
+    action: Literal["start", "roll", "retry", "update", "keep", "stop"]
+    name: str
+    detail: str = ""
+
+
+def list_changes(deployed: Deployed, release: Release) -> list[Change]:
+    last = deployed.release
+    if last is None:
+        return [Change("start", name, model.settings.source) for name, model in release.models.items()]
+    changes = [_model_change(name, deployed, last, release) for name in release.models]
+    changes += [Change("stop", name) for name in last.models if name not in release.models]
+    if bool(last.plan.images) != bool(release.plan.images):
+        changes.append(Change("start" if release.plan.images else "stop", "images"))
+    for name in ("ingress", "images"):
+        old, new = getattr(last.plan, name), getattr(release.plan, name)
+        if old and new and old.actor_options != new.actor_options:
+            changes.append(Change("roll", name, "its resources or nodes"))
+    if shared := [key for key in _differences(last.settings, release.settings) if key not in ("models", "release")]:
+        changes.append(Change("update", "(all)", ", ".join(shared)))
+    return changes
+
+
+def _model_change(name: str, deployed: Deployed, last: Release, release: Release) -> Change:
+    new, old = release.models[name], last.models.get(name)
+    if old is None:
+        return Change("start", name, new.settings.source)
+    if new.retries > old.retries:
+        return Change("retry", name, "this version has failed to load")
+    running = [model for model, _ in deployed.replicas if model.name == name]
+    if outdated := next((model for model in running or [old] if model.version != new.version), None):
+        return Change("roll", name, _why(outdated, new))
+    if old.version != new.version:
+        return Change("keep", name, "back to the version that is answering")
+    keys = [
+        key for key in _differences(last.settings.models[name], release.settings.models[name]) if key in LIVE_SETTINGS
+    ]
+    if old.placement.autoscaling != new.placement.autoscaling:
+        keys = [key for key in keys if key != "autoscaling"]
+        keys.append(f"autoscaling ({new.placement.min_replicas} to {new.placement.max_replicas} replicas)")
+    return Change("update" if keys else "keep", name, ", ".join(keys))
+
+
+def _why(old: ModelRelease, new: ModelRelease) -> str:
+    reasons = [key for key in _differences(old.settings, new.settings) if key != "revision" or not new.commit]
+    if old.commit and new.commit and old.commit != new.commit:
+        reasons.append(f"commit {old.commit[:7]} to {new.commit[:7]}")
+    elif old.stamps != new.stamps and not {"source", "tokenizer"} & set(reasons):
+        reasons.append("new files")
+    if old.placement.describe() != new.placement.describe():
+        reasons.append(f"from {old.placement.describe()} to {new.placement.describe()}")
+    return ", ".join(reasons) or "its device, its nodes or modelyard's version"
+
+
+def _differences(old: BaseModel, new: BaseModel) -> list[str]:
+    return [key for key, value in new if value != getattr(old, key)]

@@ -1,0 +1,126 @@
+"""One prompt on its way through the image pool and a model, carried on elsewhere when a replica is lost."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from ray.exceptions import ObjectLostError
+
+from deployments.planning.release import ModelRelease
+from deployments.protocol import Event, MediaSource, PreparedMedia, Progress, Request
+from deployments.protocol.errors import OtherVersion, ReplicaLost, Unavailable
+from deployments.protocol.trace import Timing
+from deployments.serving.monitor import Monitor
+from deployments.serving.remote import Remote
+
+MOST_VERSIONS = 4  # that one request may find in turn, while releases follow each other
+
+
+class Generation:
+    """Remembers the tokens that have been passed on, so that the next `attempt` continues after them."""
+
+    def __init__(
+        self,
+        model: Remote,
+        images: Remote | None,
+        monitor: Monitor,
+        request: Request,
+        media: list[MediaSource],
+        timing: Timing,
+    ) -> None:
+        self._model = model
+        self._images = images
+        self._monitor = monitor
+        self._target = monitor.release.models[model.name]
+        settings = monitor.release.settings
+        # Fixed here, so that every attempt decodes alike, whatever is released meanwhile.
+        self._request = replace(
+            request,
+            defaults=settings.models[model.name].defaults,
+            new_tokens_limit=settings.limits.new_tokens,
+            fallback_seed=secrets.randbits(53),
+        )
+        self._sources = media
+        self._timing = timing
+        self._prepared: dict[str, PreparedMedia] = {}  # by the version of the model whose processor made it
+        self._unfinished: dict[int, list[int]] = {choice: [] for choice in range(request.n)}
+        self._version: str | None = None  # of the replica that began the reply
+        self._digests: tuple[bytes, ...] = ()  # of the media that it read
+        self._began = 0.0
+
+    @property
+    def has_begun(self) -> bool:
+        return self._version is not None
+
+    async def attempt(self) -> AsyncGenerator[list[Event], None]:
+        if not self._unfinished:  # the replica was lost after its last token
+            return
+        outdated_at = 0.0
+        for _ in range(MOST_VERSIONS):
+            await self._prepare_media(outdated_at)
+            try:
+                async with aclosing(self._replies()) as replies:
+                    async for version, events in replies:
+                        self._note(version, events)
+                        yield events
+                return
+            except OtherVersion:
+                outdated_at = time.monotonic()
+            except ObjectLostError:  # the pixels went with the image pool's replica
+                self.close()
+                raise
+        raise Unavailable(f"model '{self._model.name}' is changing its version too often to be given images")
+
+    def close(self) -> None:
+        while self._prepared:
+            self._prepared.popitem()[1].close()
+
+    async def _replies(self) -> AsyncGenerator[tuple[str, list[Event]], None]:
+        request = self._request
+        if self._version is not None:
+            request = replace(request, progress=Progress(self._version, self._unfinished))
+        if not request.stream:
+            yield await self._model.call("complete", request, self._prepared, timing=self._timing)
+            return
+        async with aclosing(self._model.stream("stream", request, self._prepared, timing=self._timing)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def _prepare_media(self, outdated_at: float) -> None:
+        """Each version of a model has its own processor, so the media are prepared for every one that may answer."""
+        if not self._sources:
+            return
+        start = time.monotonic()
+        try:
+            for release in await self._monitor.versions(self._target, asked_after=outdated_at):
+                if release.version not in self._prepared and self._version in (None, release.version):
+                    self._prepared[release.version] = await self._prepare(release)
+        finally:
+            self._timing["media"] += time.monotonic() - start
+        if self._version is not None and self._digests_for(self._version) != self._digests:
+            raise ReplicaLost.of(self._model.name)  # that version is gone, or a URL now gives another picture
+
+    async def _prepare(self, release: ModelRelease) -> PreparedMedia:
+        assert self._images, "the API sends media to vision models only"
+        return await self._images.call("prepare", release, self._sources)
+
+    def _digests_for(self, version: str) -> tuple[bytes, ...]:
+        return self._prepared[version].digests if version in self._prepared else ()
+
+    def _note(self, version: str, events: list[Event]) -> None:
+        timing, now = self._timing, time.monotonic()
+        if self._version is None:
+            self._version, self._digests, self._began = version, self._digests_for(version), now
+            timing["queue"] += events[0].queue_seconds
+            timing["prefill"] = events[0].prefill_seconds
+        for event in events:
+            if finish := event.finish:
+                del self._unfinished[event.choice]
+                # A replica knows only its own part of a resumed stream, and we see a plain reply only at its end.
+                timing["decoding"] = max(
+                    timing["decoding"], finish.seconds - finish.first_token_seconds, now - self._began
+                )
+            elif event.token:
+                self._unfinished[event.choice].append(event.token.id)

@@ -1,0 +1,60 @@
+"""What replicas leave in Ray's key-value store, where it can be read without calling them.
+
+Any call through a handle counts as demand: it would wake a sleeping model, keep an idle one awake and queue behind a
+busy one.
+"""
+
+import pickle
+from dataclasses import dataclass
+
+from ray import serve
+from ray.experimental import internal_kv
+
+from deployments.planning.release import ModelRelease
+from deployments.protocol import ModelInfo
+
+NAMESPACE = "modelyard"
+_CALLS = "modelyard-calls"
+
+
+@dataclass(frozen=True)
+class Post:
+    """A replica's report on itself."""
+
+    release: ModelRelease
+    info: ModelInfo
+    memory_mb: int  # resident in the host's memory
+    gpu_memory_mb: int
+    waiting: int
+    running: int
+
+
+def publish(post: Post) -> None:
+    internal_kv._internal_kv_put(_own_key(), pickle.dumps(post), namespace=NAMESPACE)
+
+
+def withdraw() -> None:
+    internal_kv._internal_kv_del(_own_key(), namespace=NAMESPACE)
+
+
+def read_post(replica_id: str) -> Post | None:
+    data = internal_kv._internal_kv_get(replica_id, namespace=NAMESPACE)
+    post = pickle.loads(data) if data else None
+    return post if isinstance(post, Post) else None  # a replica of an older modelyard posts something else
+
+
+def claim_call(call_id: str) -> bool:
+    """True for the first replica to ask, and for no other."""
+    return not internal_kv._internal_kv_put(call_id, b"begun", overwrite=False, namespace=_CALLS)
+
+
+def is_claimed(call_id: str) -> bool:
+    return internal_kv._internal_kv_exists(call_id, namespace=_CALLS)
+
+
+def forget_call(call_id: str) -> None:
+    internal_kv._internal_kv_del(call_id, namespace=_CALLS)
+
+
+def _own_key() -> str:
+    return serve.get_replica_context().replica_id.unique_id

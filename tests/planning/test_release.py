@@ -1,0 +1,177 @@
+"""Which changes replace a model's replicas, and what is said of them beforehand."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from deployments.config import parse_settings
+from deployments.loading import stamps
+from deployments.planning.changes import list_changes
+from deployments.planning.machine import Node
+from deployments.planning.release import Deployed, Release, plan_release
+from deployments.protocol.errors import LoadFailed
+from deployments.serving.nodes import away_from_gpus
+
+LAPTOP = [Node(2, id="head", head=True)]
+ONE_CARD = [Node(2, id="head", head=True), Node(8, 1, id="gpu")]
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    """`commit` is where every branch points, or None in an outage. `cached` is what this node has downloaded."""
+    hub = SimpleNamespace(commit="a" * 40, cached=None)
+
+    def snapshot(source, revision, patterns):
+        if not (commit := hub.commit or hub.cached):
+            raise LoadFailed("the Hub cannot be reached")
+        return tmp_path / commit
+
+    monkeypatch.setattr(stamps, "snapshot", snapshot)
+    monkeypatch.setattr(stamps, "is_offline_mode", lambda: False)
+    monkeypatch.setattr(stamps, "_hub_answers", lambda *_: hub.commit is not None)
+    return hub
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    for name in ("config.json", "model.safetensors", "handler.py"):
+        (folder / name).write_text("{}")
+    return folder
+
+
+def release(models, after=None, nodes=LAPTOP, **args):
+    models = {name: {"family": "causal", "source": "org/model"} | keys for name, keys in models.items()}
+    settings = parse_settings({"models": models, **args})
+    return plan_release(settings, nodes, after or Deployed(), lambda head: away_from_gpus(nodes, prefer_head=head))
+
+
+def running(models, nodes=LAPTOP, **args):
+    """One replica of each model on the last node. The release has been through JSON, as in Serve's `user_config`."""
+    planned = release(models, nodes=nodes, **args)
+    stored = Release.model_validate(json.loads(json.dumps(planned.model_dump(mode="json"))))
+    assert stored.models == planned.models
+    return Deployed(stored, [(model, nodes[-1].id) for model in stored.models.values()])
+
+
+def changes(deployed, models, nodes=LAPTOP, **args):
+    listed = list_changes(deployed, release(models, deployed, nodes, **args))
+    return {each.name: f"{each.action} {each.detail}".strip() for each in listed if each.action != "keep"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, None),
+        ({"max_batch": 8}, "roll max_batch"),
+        ({"source": "org/other"}, "roll source"),
+        ({"tokenizer": "org/other"}, "roll tokenizer"),
+        ({"cpus": 1}, "roll cpus, from 0.1 CPU to 1 CPU"),
+        ({"defaults": {"top_k": 5}, "compat": {"strip": True}}, "update defaults, compat"),
+        ({"autoscaling": {"max_replicas": 3}}, "update autoscaling (1 to 3 replicas)"),
+    ],
+)
+def test_a_change_touches_only_its_model(keys, expected):
+    found = changes(running({"a": {}, "b": {}}), {"a": {}, "b": keys})
+    assert found == ({"b": expected} if expected else {})
+
+
+def test_limits_and_the_label_replace_nothing():
+    assert changes(running({"a": {}}), {"a": {}}, limits={"n": 2}, release="2") == {"(all)": "update limits"}
+
+
+def test_the_image_pool_comes_and_goes_with_vision_models():
+    both = {"a": {}, "eyes": {"family": "vision"}}
+    assert changes(running({"a": {}}), both) == {"eyes": "start org/model", "images": "start"}
+    assert changes(running(both), {"a": {}}) == {"eyes": "stop", "images": "stop"}
+
+
+def test_a_moved_branch_is_a_new_version_and_replicas_load_that_very_commit(hub):
+    deployed = running({"a": {}})
+    assert deployed.release.models["a"].settings.revision == "a" * 40
+    hub.commit = "b" * 40
+    assert changes(deployed, {"a": {}}) == {"a": "roll commit aaaaaaa to bbbbbbb"}
+
+
+@pytest.mark.parametrize("cached", [None, "0" * 40])
+def test_an_outage_of_the_hub_replaces_nothing(hub, cached):
+    deployed = running({"a": {}})
+    hub.commit, hub.cached = None, cached
+    assert changes(deployed, {"a": {}}) == {}
+
+
+@pytest.mark.parametrize(
+    ("family", "file", "rolls"),
+    [
+        ("causal", "model.safetensors", True),
+        ("causal", "chat_template.jinja", True),
+        ("causal", "README.md", False),
+        ("causal", "trainer_state.json", False),
+        ("causal", "checkpoint-500/model.safetensors", False),
+        ("handler", "data/labels.csv", True),
+        ("handler", "__pycache__/handler.pyc", False),
+        ("handler", ".git/index", False),
+    ],
+)
+def test_new_files_in_a_folder(folder, family, file, rolls):
+    models = {"a": {"family": family, "source": str(folder)}}
+    deployed = running(models)
+    (folder / file).parent.mkdir(exist_ok=True)
+    (folder / file).write_text("other content")
+    assert changes(deployed, models) == ({"a": "roll new files"} if rolls else {})
+
+
+def test_an_adapter_follows_its_base(folder, hub):
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
+    deployed = running(models := {"a": {"source": str(folder)}})
+    hub.commit = "b" * 40
+    assert changes(deployed, models) == {"a": "roll new files"}
+
+
+def test_a_failed_version_is_tried_again_and_a_rollback_keeps_the_old_replicas():
+    good = running({"a": {}})
+    failed = replace(good, release=release(bad := {"a": {"max_batch": 8}}, good), failed=frozenset("a"))
+    assert changes(failed, bad) == {"a": "retry this version has failed to load"}
+    assert changes(failed, {"a": {}}) == {}
+
+
+def test_running_models_keep_their_share_of_cpus():
+    many = {f"m{number}": {} for number in range(30)}
+    found = changes(running({"a": {}}), {"a": {}} | many)
+    assert found.keys() == many.keys()
+    assert sum(model.placement.cpus for model in release({"a": {}} | many, running({"a": {}})).models.values()) <= 2
+
+
+def test_running_models_keep_their_share_of_a_card_unless_a_newcomer_needs_it():
+    two = running({"a": {}, "b": {}}, ONE_CARD)
+    assert changes(two, {"a": {}}, ONE_CARD) == {"a": "update autoscaling (1 to 2 replicas)", "b": "stop"}
+    found = changes(running({"a": {}}, ONE_CARD), {"a": {}, "b": {}}, ONE_CARD)
+    assert found["a"] == "roll from 0.1 CPU and 1 GPU to 0.1 CPU and 0.5 GPU"
+
+
+def test_a_node_that_joins_replaces_nothing():
+    models = {"a": {"gpus": 0}, "eyes": {"family": "vision", "autoscaling": {"max_replicas": 1}}}
+    found = changes(running(models, ONE_CARD), models, [*ONE_CARD, Node(8, 1, id="another")])
+    assert found == {}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "others", "surge"),
+    [(0.5, {}, True), (1, {}, False), (0.5, {"b": {"gpus": 0.5}}, False), (0.25, {"b": {"gpus": 0.5}}, True)],
+)
+def test_a_new_replica_starts_first_only_where_it_has_room(gpus, others, surge):
+    deployed = running({"a": {"gpus": gpus}}, ONE_CARD)
+    planned = release({"a": {"gpus": gpus, "max_batch": 8}} | others, deployed, ONE_CARD)
+    assert planned.models["a"].surge == surge
+    assert any(warning.startswith("a: no node has room") for warning in planned.plan.warnings) != surge
+
+
+def test_an_old_replica_is_not_stopped_for_one_that_no_node_could_hold():
+    assert release({"a": {"gpus": 8}}, running({"a": {}}, ONE_CARD), ONE_CARD).models["a"].surge
+
+
+def test_a_handler_never_answers_beside_another_family(folder):
+    planned = release({"a": {"family": "handler", "source": str(folder)}}, running({"a": {}}))
+    assert not planned.models["a"].surge
