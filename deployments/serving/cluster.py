@@ -15,7 +15,7 @@ import ray
 from pydantic import ValidationError
 from ray import serve
 from ray._common.network_utils import build_address
-from ray._private import services, worker
+from ray._private import ray_constants, services, worker
 from ray.exceptions import AuthenticationError, RayError
 from ray.serve._private.api import serve_start
 from ray.serve.config import gRPCOptions
@@ -25,6 +25,7 @@ from ray.serve.schema import ServeDeploySchema
 from deployments.config import ConfigError
 from deployments.protocol.errors import Unavailable
 from deployments.serving.controller import read_application, serve_client
+from deployments.serving.discovery import find_ray
 from deployments.serving.ports import is_loopback
 
 
@@ -51,18 +52,17 @@ def own_ray(verbose: bool, metrics_port: int | None) -> Iterator[Path]:
 @contextmanager
 def running_ray(address: str | None, verbose: bool = False) -> Iterator[None]:
     """Joins the cluster at `address` or RAY_ADDRESS, or else the one on this machine."""
+    address, on_loopback = find_ray(address or os.environ.get("RAY_ADDRESS"))
+    if on_loopback:  # otherwise Ray would put this machine's own address in place of 127.0.0.1
+        ray_constants.ENABLE_RAY_CLUSTER = False
     try:
-        ray.init(address or "auto", **_init_options(verbose))
+        ray.init(address, **_init_options(verbose))
     except AuthenticationError:
         raise Unavailable(
             "Ray refused the connection: run this as the user who started it, or set RAY_AUTH_TOKEN"
         ) from None
-    except (ConnectionError, ValueError) as error:
-        if where := address or os.environ.get("RAY_ADDRESS"):
-            raise Unavailable(f"cannot reach Ray at {where}: {error}") from None
-        raise Unavailable(
-            "no server runs on this machine; start one with `modelyard serve`, or use --address"
-        ) from None
+    except ConnectionError as error:
+        raise Unavailable(f"cannot reach Ray at {address}: {error}") from None
     try:
         yield
     finally:

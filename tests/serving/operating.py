@@ -57,9 +57,11 @@ class Operator:
         return str(self._path)
 
     def _run(self, command, status=0):
+        environment = dict(self.server.environment)
+        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # as in a user's terminal; the server stays on loopback
         done = subprocess.run(
             [sys.executable, *command],
-            env=self.server.environment,
+            env=environment,
             cwd=ROOT,
             capture_output=True,
             text=True,
