@@ -70,8 +70,13 @@ def _show_serve_changes(schema: Any) -> None:
             continue
         if name not in wanted:
             print(f"warning: the application '{name}' is not in this config, so all of it stops")
-        elif wanted[name].runtime_env != running.get("runtime_env", {}):
+            continue
+        stated = wanted[name].model_dump(mode="json", exclude_unset=True)
+        if stated.get("runtime_env", {}) != running.get("runtime_env", {}):
             print(f"warning: the `runtime_env` of '{name}' has changed, so every replica is replaced")
+        for key in ("deployments", "route_prefix"):
+            if stated.get(key) != running.get(key):
+                print(f"Serve's own `{key}` of '{name}' has changed too.")
     if client := serve_client():
         for key in schema.http_options.model_fields_set & {"host", "port"}:
             if (value := getattr(client.http_config, key)) != getattr(schema.http_options, key):

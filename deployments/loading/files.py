@@ -130,4 +130,13 @@ def _progress(name: str) -> type[tqdm]:
                 self.logged = time.monotonic()
                 logger.info("Downloading %s: %d of %d MB", name, self.n / MEGABYTE, (self.total or 0) / MEGABYTE)
 
+        def refresh(self, *args: Any, **kwargs: Any) -> None:
+            """huggingface_hub refreshes despite `delay`, which would draw a bar for every small or cached file."""
+            if not self.disable and self.last_print_t >= self.start_t + self.delay:
+                super().refresh(*args, **kwargs)
+
+        def set_description(self, *args: Any, **kwargs: Any) -> None:
+            """huggingface_hub calls this at the end, and never closes the bar."""
+            self.close()
+
     return Progress
