@@ -1,5 +1,5 @@
-# Three small models that run on a laptop, and on GPUs where there are some: serve run serve_config.yaml
-# docs/configuration.md describes every key.
+# Three small models that run on a laptop, and on GPUs where there are some.
+# Start it with `modelyard serve` or `serve run serve_config.yaml`. docs/configuration.md describes every key.
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -1,5 +1,5 @@
 # Ray's cluster launcher, on AWS: ray up cluster/launcher.yaml
-# Set the image and the machine image, and write the two secrets to ~/modelyard.env, as docs/deploying.md describes.
+# Set the image and the machine image, and write the two secrets to ~/modelyard.env, as docs/clusters.md describes.
 cluster_name: modelyard
 auth_mode: token  # `ray up` sends your ~/.ray/auth_token to every node
 max_workers: 12

@@ -1,5 +1,5 @@
 # modelyard on Kubernetes, under the KubeRay operator: kubectl apply -f cluster/rayservice.yaml
-# Set the image and the storage class, and create the secret `modelyard`, as docs/deploying.md describes.
+# Set the image and the storage class, and create the secret `modelyard`, as docs/clusters.md describes.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
