@@ -17,8 +17,8 @@ class FallbackEngine:
         self._fallback = fallback
 
     def add(self, sequences: list[Sequence]) -> None:
-        first = sequences[0]
-        batchable = first.params.num_beams == 1 and len(first.tokens) <= self._batched.max_length
+        longest = max(len(sequence.tokens) for sequence in sequences)  # resumed choices differ in length
+        batchable = sequences[0].params.num_beams == 1 and longest <= self._batched.max_length
         (self._batched if batchable else self._fallback).add(sequences)
 
     def abort(self, ids: Collection[int]) -> None:

@@ -118,7 +118,8 @@ class Generation:
         for event in events:
             if finish := event.finish:
                 del self._unfinished[event.choice]
-                # A replica knows only its own part of a resumed stream, and we see a plain reply only at its end.
+                # The slowest choice counts. The replica's clock is right for a plain reply, which we see only at its
+                # end, and ours for a resumed stream, of which a replica knows only its own part.
                 timing["decoding"] = max(
                     timing["decoding"], finish.seconds - finish.first_token_seconds, now - self._began
                 )

@@ -4,7 +4,8 @@ from collections.abc import Sequence as Items
 from dataclasses import replace
 
 from deployments.architectures.media_inputs import place
-from deployments.engine.sampling.params import Sample
+from deployments.engine.sampling.draws import skip_draws
+from deployments.engine.sampling.params import Sample, SamplingParams
 from deployments.engine.sequence import Sequence
 from deployments.protocol import Media, Request
 from deployments.protocol.errors import InvalidRequest, ReplicaLost
@@ -42,7 +43,7 @@ def prepare(
         sequence = Sequence(
             tokens=token_ids(loaded.decoder_start) if decoding.encoder_decoder else list(tokens),
             source=tokens if decoding.encoder_decoder else [],
-            params=replace(params, seed=(params.seed + index) % 2**64),
+            params=_choice_params(params, index, len(given), loaded),
             media=placed,
             constraint=constraint.copy() if constraint else None,
             scored=scored and not decoding.encoder_decoder,
@@ -54,6 +55,14 @@ def prepare(
         if given and not _replay(given, sequence, decoder):
             raise ReplicaLost.of(name)
     return sequences, decoders
+
+
+def _choice_params(params: SamplingParams, index: int, generated: int, loaded: LoadedModel) -> SamplingParams:
+    """A resumed choice's random generator is wound forward here, because on the engine's thread all would wait."""
+    seed, generator = (params.seed + index) % 2**64, None
+    if generated and params.sampled and params.seed_is_known and loaded.model.device.type == "cpu":
+        generator = skip_draws(seed, generated, loaded.model.config.get_text_config(decoder=True).vocab_size)
+    return replace(params, seed=seed, generator=generator)
 
 
 def _replay(tokens: list[int], sequence: Sequence, decoder: ChoiceDecoder) -> bool:

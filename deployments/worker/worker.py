@@ -69,8 +69,8 @@ class Worker:
         logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, device)
 
     async def generate(self, request: Request, media: Sequence[Media] = ()) -> AsyncGenerator[list[Event], None]:
-        # The ingress has admitted a list as a whole, and refusing one of its prompts would lose them all.
-        if not request.list_id and len(self._open) >= self._settings.capacity:
+        # Refusing one prompt of a list that the ingress has admitted, or a resumed stream, would lose work under way.
+        if not (request.list_id or request.progress) and len(self._open) >= self._settings.capacity:
             raise Overloaded(f"'{self._name}' has {self._settings.max_queue} requests waiting already (max_queue)")
         group = request.list_id or object()
         delivery = Delivery(request.stream, self._stream_interval, self.core.abort)

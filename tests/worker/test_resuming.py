@@ -1,12 +1,14 @@
 """A reply that is resumed after any of its tokens gives the remaining events of the uninterrupted one."""
 
+from contextlib import aclosing
 from dataclasses import replace
 
 import pytest
 from transformers import AutoProcessor
 
+from deployments.engine.sampling import draws
 from deployments.protocol import Chat, Grammar, Progress, Request
-from deployments.protocol.errors import ReplicaLost
+from deployments.protocol.errors import Overloaded, ReplicaLost
 from deployments.protocol.parameters import Parameters
 from tests.support.architectures import write_text_model
 from tests.support.oracle import assert_idle, chat_case, picture, working
@@ -81,6 +83,24 @@ def unbatched(tmp_path_factory):
 )
 async def test_ways_of_decoding(smol, asked):
     await assert_resumes(smol, asked)
+
+
+async def test_the_engines_thread_repeats_no_draw(smol, monkeypatch):
+    skip_draws, positions = draws.skip_draws, []
+    monkeypatch.setattr(draws, "skip_draws", lambda *given: positions.append(given[1]) or skip_draws(*given))
+    await assert_resumes(smol, request(seed=3, **SAMPLED))
+    assert positions == [0]
+
+
+async def test_a_full_replica_takes_a_resumed_stream(llama):
+    with working("causal", llama, max_batch=1, max_queue=0) as worker:
+        whole = await reply(worker, asked := request([5, 6], ignore_eos=True))
+        async with aclosing(worker.generate(request([7], max_new_tokens=300, ignore_eos=True))) as other:
+            await anext(other)
+            with pytest.raises(Overloaded):
+                await reply(worker, asked)
+            rest = await reply(worker, replace(asked, progress=Progress("", {0: [whole[0].token.id]})))
+    assert as_the_caller_sees(rest) == as_the_caller_sees(whole[1:])
 
 
 async def test_text_that_was_held_back_for_a_stop_string(smol):

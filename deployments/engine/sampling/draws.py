@@ -10,6 +10,7 @@ from hashlib import blake2b
 import torch
 from cachetools import LRUCache
 
+from deployments.engine.sampling.params import GeneratorState
 from deployments.engine.transfer import upload
 
 _KEPT_GENERATORS = 1024
@@ -26,6 +27,18 @@ def draw_by_counter(weights: torch.Tensor, seeds: list[int], positions: list[int
     return tokens[:, 0].clamp_(max=weights.shape[1] - 1)  # a row of NaN finds no place
 
 
+def skip_draws(seed: int, position: int, width: int) -> GeneratorState:
+    """Takes seconds for a long reply, since torch's generator cannot jump ahead."""
+    generator, row = torch.Generator().manual_seed(seed), torch.empty(width)
+    for _ in range(position):
+        row.exponential_(generator=generator)
+    return GeneratorState(position, width, generator.get_state().numpy().tobytes())
+
+
+def _generator(at: GeneratorState) -> torch.Generator:
+    return torch.Generator().set_state(torch.frombuffer(bytearray(at.state), dtype=torch.uint8))
+
+
 class MultinomialDraws:
     """Draws the very tokens that `generate` does on the CPU after `torch.manual_seed`.
 
@@ -34,7 +47,10 @@ class MultinomialDraws:
     """
 
     def __init__(self) -> None:
-        self._generators: LRUCache[tuple[int, int], torch.Generator] = LRUCache(_KEPT_GENERATORS)
+        self._generators: LRUCache[tuple[int, int, int], torch.Generator] = LRUCache(_KEPT_GENERATORS)
+
+    def restore(self, sequence_id: int, at: GeneratorState) -> None:
+        self._generators[sequence_id, at.position, at.width] = _generator(at)
 
     def draw(
         self, weights: torch.Tensor, width: int, sequence_ids: list[int], seeds: list[int], positions: list[int]
@@ -42,11 +58,9 @@ class MultinomialDraws:
         """`width` is the number of logits, which exceeds the vocabulary in a model with padded rows."""
         noise = torch.empty(len(weights), width)
         for row, sequence_id, seed, position in zip(noise, sequence_ids, seeds, positions, strict=True):
-            generator = self._generators.pop((sequence_id, position), None)
+            generator = self._generators.pop((sequence_id, position, width), None)
             if generator is None:
-                generator = torch.Generator().manual_seed(seed)
-                for _ in range(position):
-                    row.exponential_(generator=generator)
+                generator = _generator(skip_draws(seed, position, width))
             row.exponential_(generator=generator)
-            self._generators[sequence_id, position + 1] = generator
+            self._generators[sequence_id, position + 1, width] = generator
         return torch.from_numpy((weights / noise[:, : weights.shape[1]].clamp_(min=1e-30)).numpy().argmax(1))

@@ -10,6 +10,15 @@ from deployments.protocol.parameters import Parameters
 NOT_WITH_BEAMS = ("frequency_penalty", "presence_penalty", "ignore_eos")
 
 
+@dataclass(frozen=True)
+class GeneratorState:
+    """torch's random generator after it has drawn `position` tokens, each among `width` logits."""
+
+    position: int
+    width: int
+    state: bytes = field(repr=False)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How one sequence is decoded, with every default resolved."""
@@ -19,6 +28,7 @@ class SamplingParams:
     sampled: bool = False  # whether tokens are drawn at random
     seed: int = 0
     seed_is_known: bool = False  # to the caller, who may then compare the text with that of `generate`
+    generator: GeneratorState | None = None  # of a resumed sequence, so that the engine need not repeat its draws
     eos_ids: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to list; None computes no log-probabilities
 

@@ -37,6 +37,8 @@ class Sampler:
         self._params[admission.slot] = admission.params
         self._sequence_ids[admission.slot] = admission.sequence_id
         self._settings.admit(admission.slot, admission.params)
+        if admission.params.generator:
+            self._multinomial.restore(admission.sequence_id, admission.params.generator)
         for penalty in self._penalties:
             penalty.admit(admission)
 
