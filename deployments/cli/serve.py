@@ -40,6 +40,7 @@ def run(
 
     from deployments.cli.releasing import label_release
     from deployments.serving import cluster
+    from deployments.serving.rollout import Superseded
 
     applications = label_release(config)
     schema = cluster.validate(config)
@@ -51,8 +52,11 @@ def run(
         _stop_on_signals()  # again, since Ray has installed a handler of its own
         try:
             cluster.deploy(schema, verbose)
-            for name, settings in applications.items():
-                _show_startup(name, settings, verbose)
+            try:
+                for name, settings in applications.items():
+                    _show_startup(name, settings, verbose)
+            except Superseded:
+                print("Another config has been deployed; `modelyard status` shows the models.", flush=True)
             if logs:
                 _show_ports(cluster.open_ports(), schema.http_options.port)
                 print(f"The logs are in {logs}", flush=True)

@@ -16,6 +16,10 @@ POLL_SECONDS = 0.5
 QUIET_SECONDS = 10  # every replica waits a moment for its process, which needs no explanation
 
 
+class Superseded(Unavailable):
+    """The release that was being followed is no longer the latest."""
+
+
 @dataclass(frozen=True)
 class Stage:
     """How far the release of one deployment has come."""
@@ -41,16 +45,15 @@ def follow(name: str, label: str) -> Iterator[Rollout]:
     """Yields the state twice a second, from when the release with this label is built until it is done."""
     while True:
         if (application := read_application(name)) is None:
-            raise Unavailable(f"the application '{name}' has been deleted")
+            raise Superseded(f"the application '{name}' has been deleted")
+        if application.label != label:
+            raise Superseded("another config was deployed meanwhile, and has taken this one's place")
         if application.build_error:
             raise ConfigError(application.build_error)
-        if application.is_built and (release := read_release(name)):
-            if release.settings.release == label:
-                yield (rollout := _rollout(application, release))
-                if rollout.done:
-                    return
-            elif application.label != label:
-                raise Unavailable("another config was deployed meanwhile, and has taken this one's place")
+        if application.is_built and (release := read_release(name)) and release.settings.release == label:
+            yield (rollout := _rollout(application, release))
+            if rollout.done:
+                return
         time.sleep(POLL_SECONDS)
 
 
