@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 INGRESS_REQUESTS = 100_000  # in effect no limit: the ingress refuses by model, and /health must always get through
 IMAGES_REQUESTS = 256  # most of them wait for a download
 START_ATTEMPTS = 2  # a second try gets over a lost node or connection; each costs a whole start-up
-ONE_EXTRA_REPLICA = 1  # as a percentage, which Serve rounds up
+ONE_EXTRA_REPLICA = 1  # percent, which Serve rounds up to one replica
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -32,7 +32,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     except ConfigError as error:
         # Serve reports this type as it is. Any other it tries three more times, with a traceback for each.
         raise RayServeException(f"The `args` of this application are not valid:\n{error}") from None
-    release = release_for(settings, read_deployed(application_being_built(args)))
+    name, entry = application_being_built(args)
+    release = release_for(settings, read_deployed(name), entry)
     planned, gpus = release.plan, sum(node.gpus for node in live_nodes())
     logger.info("device: %s; the cluster has %d GPUs, so models run on: %s", settings.device, gpus, planned.device)
     for line in planned.describe():

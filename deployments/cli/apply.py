@@ -21,10 +21,12 @@ def run(config: Path, dry_run: bool, address: str | None) -> None:
     applications = label_release(content)
     schema = cluster.validate(content)
     with cluster.running_ray(address):
+        entries = {each.name: each.model_dump(mode="json", exclude_unset=True) for each in schema.applications}
         changes = {
-            name: _show_changes(name, settings, len(applications) > 1) for name, settings in applications.items()
+            name: _show_changes(name, settings, entries[name], len(applications) > 1)
+            for name, settings in applications.items()
         }
-        _show_serve_changes(schema)
+        _show_serve_changes(entries, schema.http_options)
         problems = [
             problem
             for name, settings in applications.items()
@@ -44,13 +46,15 @@ def run(config: Path, dry_run: bool, address: str | None) -> None:
             )
             failed += [deployment for deployment, stage in last.stages.items() if stage.failed]
     if failed:
-        raise LoadFailed(f"the release of {', '.join(failed)} failed; correct the cause, or apply the previous config")
+        raise LoadFailed(
+            f"the release of {', '.join(failed)} failed; correct the cause, or go back to the previous version"
+        )
     print("Released.")
 
 
-def _show_changes(application: str, settings: Settings, with_heading: bool) -> list[Change]:
+def _show_changes(application: str, settings: Settings, entry: dict[str, Any], with_heading: bool) -> list[Change]:
     deployed = read_deployed(application)
-    release = release_for(settings, deployed)
+    release = release_for(settings, deployed, entry)
     changes = list_changes(deployed, release)
     if with_heading:
         print(f"Application '{application}':")
@@ -62,22 +66,20 @@ def _show_changes(application: str, settings: Settings, with_heading: bool) -> l
     return changes
 
 
-def _show_serve_changes(schema: Any) -> None:
-    """Those that lie outside our `args`."""
-    wanted = {application.name: application for application in schema.applications}
+def _show_serve_changes(entries: dict[str, dict[str, Any]], http_options: Any) -> None:
+    """Shows the changes outside our `args`. `entries` has each application's part of the config."""
     for name, details in application_details().items():
         if (running := details.get("deployed_app_config")) is None:  # started from code, so no config touches it
             continue
-        if name not in wanted:
+        if (stated := entries.get(name)) is None:
             print(f"warning: the application '{name}' is not in this config, so all of it stops")
             continue
-        stated = wanted[name].model_dump(mode="json", exclude_unset=True)
         if stated.get("runtime_env", {}) != running.get("runtime_env", {}):
             print(f"warning: the `runtime_env` of '{name}' has changed, so every replica is replaced")
         for key in ("deployments", "route_prefix"):
             if stated.get(key) != running.get(key):
                 print(f"Serve's own `{key}` of '{name}' has changed too.")
     if client := serve_client():
-        for key in schema.http_options.model_fields_set & {"host", "port"}:
-            if (value := getattr(client.http_config, key)) != getattr(schema.http_options, key):
+        for key in http_options.model_fields_set & {"host", "port"}:
+            if (value := getattr(client.http_config, key)) != getattr(http_options, key):
                 print(f"warning: http_options.{key} stays {value} until the server is started again")

@@ -66,7 +66,10 @@ class HandlerModel(Family):
     async def call(
         self, call: HandlerCall, limits: "Limits", call_id: str | None
     ) -> tuple[bytes, float] | ModelyardError:
-        """Returns JSON, and the seconds that the handler took. A call with an id begins in one replica at most."""
+        """Returns JSON, and the seconds that the handler took.
+
+        With `at_most_once` there is a `call_id`, and only the first replica to claim it runs the handler.
+        """
         from deployments.serving.posts import claim_call
 
         began = 0.0

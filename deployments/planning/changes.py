@@ -62,6 +62,10 @@ def _why(old: ModelRelease, new: ModelRelease) -> str:
         reasons.append("new files")
     if old.placement.describe() != new.placement.describe():
         reasons.append(f"from {old.placement.describe()} to {new.placement.describe()}")
+    if old.placement.one_per_node != new.placement.one_per_node:
+        reasons.append("one replica to a node" if new.placement.one_per_node else "several replicas to a node")
+    if old.serve_options != new.serve_options:
+        reasons.append("Serve's runtime_env or actor options")
     return ", ".join(reasons) or "its device, its nodes or modelyard's version"
 
 

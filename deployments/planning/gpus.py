@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from deployments.planning.machine import Node
 
@@ -9,11 +10,31 @@ WHOLE = 10_000  # Ray counts resources in ten-thousandths
 MOST_SHARES = 100  # the most replicas that may share one card
 
 
+@dataclass(frozen=True)
+class Location:
+    """Where a replica runs."""
+
+    node: str
+    cards: tuple[str, ...] = ()  # Ray's ids of its GPUs
+
+
 class FreeGpus:
     """The unreserved fraction of every GPU in a cluster."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = [(node.accelerator_type, [WHOLE] * node.gpus) for node in nodes]
+        self._by_id = {node.id: cards for node, (_, cards) in zip(nodes, self._nodes, strict=True)}
+        self._indexes: dict[str, dict[str, int]] = {}  # for each node, of the cards that `hold` has been told of
+
+    def hold(self, gpus: float, location: Location) -> bool:
+        """Reserves the very cards of a running replica, if they are known. Call it before any `take`."""
+        if not (location.cards and (cards := self._by_id.get(location.node))):
+            return False
+        indexes = self._indexes.setdefault(location.node, {})
+        for card in location.cards:
+            index = indexes.setdefault(card, len(indexes))
+            cards[index] = max(0, cards[index] - _split(gpus)[1])
+        return True
 
     def take(self, gpus: float, kind: str | None) -> bool:
         """Reserves one replica's GPUs, if there is room."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from deployments.config import Autoscaling, ImageSettings, ModelSettings, Settings
-from deployments.planning.gpus import FreeGpus, check_share
+from deployments.planning.gpus import FreeGpus, Location, check_share
 from deployments.planning.machine import Node
 
 # A model's replica computes on all the cores of its node but reserves only this much, so that several models fit on
@@ -18,6 +18,7 @@ INGRESS_TARGET = 128  # requests in flight at one replica
 IMAGES_TARGET = 4
 # Serve's own timing would take about a minute to answer a burst.
 TIMING = {"upscale_delay_s": 5, "look_back_period_s": 10, "metrics_interval_s": 2}
+NO_ROOM = "the GPUs have no room for all its replicas beside the other models"
 
 
 @dataclass(frozen=True)
@@ -76,18 +77,27 @@ class Plan:
             yield f"{name}: {replicas} with {placement.describe()}"
 
 
-def plan(settings: Settings, nodes: Sequence[Node], kept: Mapping[str, Placement] | None = None) -> Plan:
-    """A model in `kept` is running, and would restart for other resources. It gets them only if others cannot fit."""
-    kept = kept or {}
+@dataclass(frozen=True)
+class Kept:
+    """The models that ask for the same resources as in the last release. Giving them others would restart them."""
+
+    placements: Mapping[str, Placement] = field(default_factory=dict)
+    replicas: Sequence[tuple[str, Location]] = ()  # each running one, with its model's name
+    grown: frozenset[str] = frozenset()  # deployments that are new or ask for more; only they can make these shrink
+
+
+def plan(settings: Settings, nodes: Sequence[Node], kept: Kept | None = None) -> Plan:
+    kept = kept or Kept()
     use_gpus = settings.device == "cuda" or (settings.device == "auto" and any(node.gpus for node in nodes))
     on_gpus = {name: model for name, model in settings.models.items() if use_gpus and model.gpus != 0}
     on_cpus = {name: model for name, model in settings.models.items() if name not in on_gpus}
     nominal = _nominal_cpus(settings, nodes)
-    shares = {name: kept[name].gpus for name in on_gpus if name in kept and kept[name].gpus}
-    # Of two that fit equally well, `min` takes the first.
-    options = (_place_on_gpus(on_gpus, nodes, nominal, each) for each in (shares, {}))
-    gpu_models, crowded_out = min(options, key=lambda option: len(option[1]))
-    placed = gpu_models | _place_on_cpus(on_cpus, nodes, nominal, kept)
+    gpu_models, crowded_out = _place_on_gpus(on_gpus, nodes, nominal, kept)
+    if kept.grown & on_gpus.keys():  # the cards are divided afresh only if more models fit that way
+        afresh, still_crowded_out = _place_on_gpus(on_gpus, nodes, nominal, Kept())
+        if len(still_crowded_out) < len(crowded_out):
+            gpu_models, crowded_out = afresh, still_crowded_out
+    placed = gpu_models | _place_on_cpus(on_cpus, nodes, nominal, kept.placements)
     models = _keep_cpus({name: placed[name] for name in settings.models}, settings, nodes, kept)
 
     helpers = max(1, min(MOST_HELPERS, int(sum(node.cpus for node in nodes) // CORES_PER_HELPER)))
@@ -103,18 +113,23 @@ def plan(settings: Settings, nodes: Sequence[Node], kept: Mapping[str, Placement
         if placement and not any(placement.fits(node) for node in nodes):
             warnings.append(f"{name}: no node has {placement.describe()}, so it cannot start until one joins")
         elif placement and placement.min_replicas and name in crowded_out:
-            warnings.append(f"{name}: the GPUs have no room for all its replicas beside the other models")
+            warnings.append(f"{name}: {NO_ROOM}")
     return Plan("cuda" if use_gpus else "cpu", ingress, images, models, tuple(warnings))
 
 
 def _place_on_gpus(
-    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float, kept: Mapping[str, float]
+    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float, kept: Kept
 ) -> tuple[dict[str, Placement], set[str]]:
     """Returns the placements, and the names of the models that do not fit on the GPUs."""
     cards = FreeGpus(nodes)
     shares: dict[str, float] = {}
     crowded_out = set()
-    fixed = {name: model.gpus or kept.get(name, 0) for name, model in models.items()}
+    before = {name: placement.gpus for name, placement in kept.placements.items()}
+    fixed = {name: model.gpus or before.get(name, 0) for name, model in models.items()}
+    unplaced = {name: model.autoscaling.at_least for name, model in models.items()}
+    for name, location in kept.replicas:
+        if unplaced.get(name) and cards.hold(fixed[name], location):
+            unplaced[name] -= 1
     # Fixed shares are placed first: those that never scale to zero before the rest, and large before small.
     order = sorted(models, key=lambda name: (models[name].autoscaling.min_replicas == 0, -fixed[name]))
     unstated = [name for name in order if not fixed[name]]
@@ -122,7 +137,7 @@ def _place_on_gpus(
     def reserve(name: str, share: float) -> None:
         model = models[name]
         shares[name] = share
-        if not all(cards.take(share, model.accelerator_type) for _ in range(model.autoscaling.at_least)):
+        if not all(cards.take(share, model.accelerator_type) for _ in range(unplaced[name])):
             crowded_out.add(name)
 
     for name in order:
@@ -154,29 +169,34 @@ def _place_on_cpus(
     placements = {}
     for name, model in models.items():
         room = int(max(0, sum(cores) - busy) // math.ceil(model.cpus)) if model.cpus else spare_nodes
-        spread = kept[name].one_per_node and model.autoscaling.at_least <= len(cores) if name in kept else room > 0
+        spread = room > 0 and model.autoscaling.max_replicas is None
+        if before := kept.get(name):  # a change restarts it, so it ends only where it would hold more replicas back
+            wanted = model.autoscaling.max_replicas or model.autoscaling.at_least
+            spread = before.one_per_node and wanted <= max(len(cores), before.max_replicas)
         placements[name] = Placement(
             _model_autoscaling(model, model.autoscaling.at_least + room),
             cpus=nominal if model.cpus is None else model.cpus,
-            one_per_node=not model.cpus and spread and model.autoscaling.max_replicas is None,
+            one_per_node=not model.cpus and spread,
         )
     return placements
 
 
 def _keep_cpus(
-    placements: dict[str, Placement], settings: Settings, nodes: Sequence[Node], kept: Mapping[str, Placement]
+    placements: dict[str, Placement], settings: Settings, nodes: Sequence[Node], kept: Kept
 ) -> dict[str, Placement]:
     """Running models keep their nominal CPUs, and newcomers make do with the rest, unless stated `cpus` need them."""
     flexible = [name for name, model in settings.models.items() if model.cpus is None]
-    keeping = {name: kept[name].cpus for name in flexible if name in kept}
+    keeping = {name: kept.placements[name].cpus for name in flexible if name in kept.placements}
     counts = {
         name: model.autoscaling.max_replicas or model.autoscaling.at_least for name, model in settings.models.items()
     }
-    spare = _unstated_cpus(settings, nodes) - sum(cpus * counts[name] for name, cpus in keeping.items())
-    if not keeping or (round(spare, 4) < 0 and any(node.cpus for node in nodes)):
+    available, has_cpus = _unstated_cpus(settings, nodes), any(node.cpus for node in nodes)
+    needed = sum(cpus * settings.models[name].autoscaling.at_least for name, cpus in keeping.items())
+    if not keeping or (kept.grown and has_cpus and round(needed - available, 4) > 0):
         return placements
+    spare = available - sum(cpus * counts[name] for name, cpus in keeping.items())
     newcomers = sum(counts[name] for name in flexible if name not in keeping)
-    most = math.floor(max(0, spare) / max(1, newcomers) * 1000) / 1000 if any(node.cpus for node in nodes) else math.inf
+    most = math.floor(max(0, spare) / max(1, newcomers) * 1000) / 1000 if has_cpus else math.inf
     return placements | {
         name: replace(placements[name], cpus=keeping.get(name, min(placements[name].cpus, most))) for name in flexible
     }

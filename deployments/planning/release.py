@@ -18,14 +18,17 @@ from pydantic import BaseModel, ConfigDict
 from deployments.config import ModelSettings, Settings
 from deployments.loading.requirements import read_requirements
 from deployments.loading.stamps import read_stamps, stamp_key
+from deployments.planning.gpus import Location
 from deployments.planning.machine import Node
-from deployments.planning.plan import Placement, Plan, plan
-from deployments.planning.surge import Occupant, without_room
+from deployments.planning.plan import NO_ROOM, Kept, Placement, Plan, plan
+from deployments.planning.surge import Occupant, stranded, without_room
 from deployments.protocol.errors import LoadFailed
 
 VERSION = package_version("modelyard")
 # The settings of a model that no replica reads.
 LIVE_SETTINGS = ("defaults", "compat", "task", "at_most_once", "autoscaling")
+# The keys under Serve's own `deployments:` for which it replaces replicas.
+RESTARTING_OVERRIDES = ("ray_actor_options", "max_replicas_per_node", "placement_group_", "gang_scheduling_config")
 # Given whether to prefer the head, the actor options that keep a replica off the nodes with GPUs.
 AwayFromGpus = Callable[[bool], dict[str, Any]]
 
@@ -43,9 +46,10 @@ class ModelRelease(BaseModel):
     stamps: dict[str, str]
     requirements: list[str] = []  # of a handler
     problem: str | None = None  # why the requirements could not be read
+    serve_options: str = ""  # a hash of what Serve's own keys start the replica with, which may hold secrets
     version: str = ""
     surge: bool = True  # whether a new replica starts before an old one stops
-    retries: int = 0  # Serve starts a failed deployment again only if something about it changes, so this does
+    retries: int = 0  # goes into `user_config`, since Serve tries a failed deployment again only after a change
 
 
 class Release(BaseModel):
@@ -61,32 +65,37 @@ class Deployed:
     """What a new release finds in the cluster."""
 
     release: Release | None = None  # the one deployed last, which may have failed
-    replicas: Sequence[tuple[ModelRelease, str]] = ()  # each running replica, with the id of its node
+    replicas: Sequence[tuple[ModelRelease, Location]] = ()  # those that are running
     failed: frozenset[str] = field(default_factory=frozenset)  # the models that Serve has given up on
 
 
-def plan_release(settings: Settings, nodes: Sequence[Node], deployed: Deployed, away: AwayFromGpus) -> Release:
-    """Looks at each model's files, in its folder or on the Hub."""
+def plan_release(
+    settings: Settings, nodes: Sequence[Node], deployed: Deployed, away: AwayFromGpus, entry: Mapping[str, Any]
+) -> Release:
+    """Looks at each model's files, in its folder or on the Hub. `entry` is the application's part of Serve's config."""
     last = deployed.release
-    planned = _choose_nodes(plan(settings, nodes, _kept_placements(settings, last)), settings, last, away)
+    planned = _choose_nodes(plan(settings, nodes, _kept(settings, deployed)), settings, last, away)
 
     def describe(name: str) -> ModelRelease:
         before = last.models.get(name) if last else None
-        model = _describe(name, settings, planned.models[name], before.stamps if before else {})
+        model = _describe(name, settings, planned.models[name], before.stamps if before else {}, entry)
         if before and before.version == model.version:
             return model.model_copy(update={"retries": before.retries + (name in deployed.failed)})
         return model
 
     with ThreadPoolExecutor(8) as pool:
         models = {model.name: model for model in pool.map(describe, settings.models)}
-    running = [(model, node) for model, node in deployed.replicas if model.name in models]
+    running = [(model, location) for model, location in deployed.replicas if model.name in models]
     outdated = [model for model, _ in running if model.version != models[model.name].version]
-    occupants = [Occupant(model.name, model.placement, node) for model, node in running]
+    occupants = [Occupant(model.name, model.placement, location) for model, location in running]
     reasons = without_room(planned.models, {model.name for model in outdated}, occupants, nodes)
     for model in outdated:
         if model.settings.traits.runs_own_code != models[model.name].settings.traits.runs_own_code:
             reasons[model.name] = "a handler and a model of another family cannot answer each other's requests"
+    staying = [each for each, (model, _) in zip(occupants, running, strict=True) if model not in outdated]
     warnings = list(planned.warnings)
+    if not any(warning.endswith(NO_ROOM) for warning in warnings):
+        warnings += [f"{name}: {NO_ROOM}" for name in stranded(planned.models, staying, nodes)]
     for name, reason in reasons.items():
         models[name] = models[name].model_copy(update={"surge": False})
         warnings.append(
@@ -96,17 +105,30 @@ def plan_release(settings: Settings, nodes: Sequence[Node], deployed: Deployed, 
     return Release(settings=settings, plan=replace(planned, warnings=tuple(warnings)), models=models)
 
 
-def _kept_placements(settings: Settings, last: Release | None) -> dict[str, Placement]:
-    """Those of the models that ask for the same resources as before."""
+def _kept(settings: Settings, deployed: Deployed) -> Kept:
+    last = deployed.release
     if last is None or last.settings.device != settings.device:
-        return {}
+        return Kept()
+    before, now = _demands(last.settings), _demands(settings)
+    same = {name for name in now if name in before and before[name][0] == now[name][0]}
+    placements = {name: last.plan.models[name] for name in same & settings.models.keys()}
+    return Kept(
+        placements,
+        # After a failed release, the replicas that answer may hold other resources than the last plan's.
+        [
+            (model.name, location)
+            for model, location in deployed.replicas
+            if model.name in placements and model.placement.gpus == placements[model.name].gpus
+        ],
+        frozenset(name for name, (_, count) in now.items() if name not in same or count > before[name][1]),
+    )
 
-    def wishes(model: ModelSettings | None) -> tuple[object, ...] | None:
-        return (model.gpus, model.cpus, model.accelerator_type) if model else None
 
-    before = last.settings.models
-    return {
-        name: last.plan.models[name] for name, now in settings.models.items() if wishes(before.get(name)) == wishes(now)
+def _demands(settings: Settings) -> dict[str, tuple[object, int]]:
+    """For the image pool and each model, the resources that the config states for a replica, and for how many."""
+    return {"images": (settings.images.cpus, settings.images.autoscaling.at_least)} | {
+        name: ((model.gpus, model.cpus, model.accelerator_type), model.autoscaling.at_least)
+        for name, model in settings.models.items()
     }
 
 
@@ -130,7 +152,9 @@ def _choose_nodes(planned: Plan, settings: Settings, last: Release | None, away:
     )
 
 
-def _describe(name: str, settings: Settings, placement: Placement, known: Mapping[str, str]) -> ModelRelease:
+def _describe(
+    name: str, settings: Settings, placement: Placement, known: Mapping[str, str], entry: Mapping[str, Any]
+) -> ModelRelease:
     stated = settings.models[name]
     stamps = read_stamps(stated, known)
     commit = None if Path(stated.source).is_absolute() else stamps.get(stamp_key(stated.source, stated.revision))
@@ -143,7 +167,8 @@ def _describe(name: str, settings: Settings, placement: Placement, known: Mappin
         problem = error.message  # raised here, it would keep every model from starting
     needs_cuda = settings.device == "cuda" and placement.gpus > 0
     inputs = [VERSION, model.model_dump(mode="json"), sorted(stamps.values()), requirements, problem, needs_cuda]
-    inputs += [placement.actor_options, placement.one_per_node]
+    serve_options = _hash_serve_options(name, entry)
+    inputs += [placement.actor_options, placement.one_per_node, serve_options]
     return ModelRelease(
         name=name,
         settings=model,
@@ -153,5 +178,17 @@ def _describe(name: str, settings: Settings, placement: Placement, known: Mappin
         stamps=stamps,
         requirements=requirements,
         problem=problem,
-        version=hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12],
+        serve_options=serve_options,
+        version=_hash(inputs),
     )
+
+
+def _hash_serve_options(name: str, entry: Mapping[str, Any]) -> str:
+    """Serve replaces replicas for these by itself. As part of the version, they get the same check for room."""
+    override: dict[str, Any] = next((each for each in entry.get("deployments") or () if each["name"] == name), {})
+    restarting = {key: value for key, value in override.items() if key.startswith(RESTARTING_OVERRIDES)}
+    return _hash([entry.get("runtime_env") or {}, restarting])
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from deployments.planning.gpus import FreeGpus
+from deployments.planning.gpus import FreeGpus, Location
 from deployments.planning.machine import Node
 from deployments.planning.plan import Placement
 
@@ -15,7 +15,7 @@ class Occupant:
 
     model: str
     placement: Placement
-    node: str
+    location: Location
 
 
 class _Room:
@@ -31,43 +31,64 @@ class _Room:
         alone = not placement.one_per_node or model not in self._models
         return has_card and alone and placement.cpus <= round(self._cpus, 4)
 
-    def take(self, model: str, placement: Placement) -> None:
+    def take(self, model: str, placement: Placement, location: Location | None = None) -> None:
         self._models.add(model)
         self._cpus -= placement.cpus
-        if placement.gpus:
+        if placement.gpus and not (location and self._cards.hold(placement.gpus, location)):
             self._cards.take(placement.gpus, placement.accelerator_type)
+
+
+class _Cluster:
+    """What each node has left beside these running replicas."""
+
+    def __init__(
+        self, placements: Mapping[str, Placement], occupants: Sequence[Occupant], nodes: Sequence[Node]
+    ) -> None:
+        self._placements = placements
+        self._running = Counter(occupant.model for occupant in occupants)
+        self._rooms = {node.id: _Room(node) for node in nodes}
+        for occupant in occupants:
+            if room := self._rooms.get(occupant.location.node):
+                room.take(occupant.model, occupant.placement, occupant.location)
+
+    def find(self, name: str) -> _Room | None:
+        return next((room for room in self._rooms.values() if room.fits(name, self._placements[name])), None)
+
+    def place(self, name: str) -> bool:
+        if room := self.find(name):
+            room.take(name, self._placements[name])
+        return room is not None
+
+    def start_missing(self) -> set[str]:
+        """Brings each model up to its `min_replicas`, the largest first. Returns the models that lack the room."""
+        largest_first = sorted(self._placements.items(), key=lambda item: -item[1].gpus)
+        missing = [name for name, each in largest_first for _ in range(each.min_replicas - self._running[name])]
+        return {name for name in missing if not self.place(name)}
+
+
+def stranded(placements: Mapping[str, Placement], staying: Sequence[Occupant], nodes: Sequence[Node]) -> list[str]:
+    """The models whose share would fit the GPUs, but not beside the `staying` replicas where Serve has put them."""
+    lacking = _Cluster(placements, staying, nodes).start_missing()
+    return [name for name, each in placements.items() if name in lacking and each.gpus and any(map(each.fits, nodes))]
 
 
 def without_room(
     placements: Mapping[str, Placement], changed: Set[str], occupants: Sequence[Occupant], nodes: Sequence[Node]
 ) -> dict[str, str]:
-    """Those of the `changed` models that must stop a replica before they can start one, each with the reason."""
-    rooms = {node.id: _Room(node) for node in nodes}
-    for occupant in occupants:
-        if occupant.node in rooms:
-            rooms[occupant.node].take(occupant.model, occupant.placement)
+    """The `changed` models that must stop a replica before they can start one, each with the reason."""
+    cluster = _Cluster(placements, occupants, nodes)
+    cluster.start_missing()  # they compete for the same room
+    old = {name: [each.placement for each in occupants if each.model == name] for name in changed}
 
-    def find(name: str) -> _Room | None:
-        return next((room for room in rooms.values() if room.fits(name, placements[name])), None)
-
-    def place(name: str) -> bool:
-        if room := find(name):
-            room.take(name, placements[name])
-        return room is not None
-
-    # The replicas that are still to start compete for the same room.
-    running = Counter(occupant.model for occupant in occupants)
-    for name, placement in placements.items():
-        for _ in range(placement.min_replicas - running[name]):
-            place(name)
+    def grows(name: str) -> bool:
+        return any(placements[name].gpus > each.gpus or placements[name].cpus > each.cpus for each in old[name])
 
     reasons = {}
-    for name in sorted(changed):
-        new, old = placements[name], [each.placement for each in occupants if each.model == name]
-        if not any(new.fits(node) for node in nodes):
+    # A replica no larger than the one that it replaces gives its room back, so one spare place serves all such models
+    # in turn. A larger one keeps the room, and Ray may start it first.
+    for name in sorted(changed, key=lambda name: (not grows(name), name)):
+        if not any(map(placements[name].fits, nodes)):
             continue  # stopping the old version would not help: it serves until such a node joins
-        # A replica no larger than the one that it replaces gives its room back, so one spare place serves all in turn.
-        grows = any(new.gpus > each.gpus or new.cpus > each.cpus for each in old)
-        if not (all(place(name) for _ in old) if grows else find(name)):
-            reasons[name] = f"no node has room for another replica with {new.describe()}"
+        if not (all(cluster.place(name) for _ in old[name]) if grows(name) else cluster.find(name)):
+            reasons[name] = f"no node has room for another replica with {placements[name].describe()}"
     return reasons

@@ -9,6 +9,7 @@ from ray.serve._private.common import DeploymentID, DeploymentStatusInfo
 from ray.serve.context import _get_global_client
 from ray.serve.generated.serve_pb2 import DeploymentStatusInfo as StatusProto  # type: ignore[attr-defined]
 
+from deployments.planning.gpus import Location
 from deployments.planning.release import Deployed, Release
 from deployments.serving.posts import Post, read_post
 
@@ -101,15 +102,16 @@ def read_deployed(name: str | None) -> Deployed:
     replicas = [replica for deployment in deployments.values() for replica in deployment.answering]
     return Deployed(
         read_release(name),
-        [(replica.post.release, replica.node or "") for replica in replicas if replica.post],
+        [(each.post.release, Location(each.node or "", each.post.cards)) for each in replicas if each.post],
         frozenset(model for model, deployment in deployments.items() if deployment.status == "DEPLOY_FAILED"),
     )
 
 
-def application_being_built(args: dict[str, Any]) -> str | None:
-    """Serve does not tell a builder which application it builds, but it has stored the config by then."""
+def application_being_built(args: dict[str, Any]) -> tuple[str | None, dict[str, Any]]:
+    """Its name and its entry in the config. Serve tells a builder neither, but it has stored the config by then."""
     found = {name: details for name, details in application_details().items() if _args(details) == args}
-    return min(found, key=lambda name: bool(found[name]["deployments"]), default=None)
+    name = min(found, key=lambda name: bool(found[name]["deployments"]), default=None)
+    return name, {} if name is None else found[name]["deployed_app_config"]
 
 
 def _args(details: dict[str, Any]) -> dict[str, Any]:

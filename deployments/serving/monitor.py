@@ -52,7 +52,7 @@ class Monitor:
         return status
 
     async def versions(self, target: ModelRelease, asked_after: float = 0) -> list[ModelRelease]:
-        """Those that may answer the model's next request. There are two in the middle of a release."""
+        """The versions that may answer the model's next request. There are two in the middle of a release."""
         name = target.name
         if name in self._settled and not asked_after:
             return [self.release.models[name]]

@@ -1,6 +1,6 @@
 """The cluster's nodes, and how to keep CPU work off those with GPUs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -20,9 +20,9 @@ def live_nodes() -> list[Node]:
     return [_read(node) for node in ray.nodes() if node["Alive"]]
 
 
-def release_for(settings: Settings, deployed: Deployed) -> Release:
+def release_for(settings: Settings, deployed: Deployed, entry: Mapping[str, Any]) -> Release:
     nodes = live_nodes()
-    return plan_release(settings, nodes, deployed, lambda prefer_head: away_from_gpus(nodes, prefer_head=prefer_head))
+    return plan_release(settings, nodes, deployed, lambda head: away_from_gpus(nodes, prefer_head=head), entry)
 
 
 def _read(node: dict[str, Any]) -> Node:

@@ -27,6 +27,7 @@ class Post:
     gpu_memory_mb: int
     waiting: int
     running: int
+    cards: tuple[str, ...] = ()  # Ray's ids of its GPUs
 
 
 def publish(post: Post) -> None:

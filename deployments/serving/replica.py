@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Literal, NoReturn, TypeVar
 
 import psutil
+import ray
 
 from deployments.config import MEGABYTE, ModelSettings
 from deployments.planning.machine import limit_spinning, usable_cores
@@ -36,6 +37,7 @@ class Reporter:
         self._load = load
         self._engine_metrics = EngineMetrics(release.name)
         self._memory_metrics = MemoryMetrics(release.name)
+        self._cards = tuple(map(str, ray.get_gpu_ids()))
         self._posted = self._measure()
         publish(self._posted)
         self._task = asyncio.create_task(self._report())
@@ -55,7 +57,9 @@ class Reporter:
         load, host, gpu = self._load(), psutil.Process().memory_info().rss, _gpu_bytes()
         self._engine_metrics.record(load)
         self._memory_metrics.record(host, gpu)
-        return Post(self._release, self._info(), host // MEGABYTE, gpu // MEGABYTE, load.waiting, load.running)
+        return Post(
+            self._release, self._info(), host // MEGABYTE, gpu // MEGABYTE, load.waiting, load.running, self._cards
+        )
 
 
 def _gpu_bytes() -> int:

@@ -9,6 +9,7 @@ import pytest
 from deployments.config import parse_settings
 from deployments.loading import stamps
 from deployments.planning.changes import list_changes
+from deployments.planning.gpus import Location
 from deployments.planning.machine import Node
 from deployments.planning.release import Deployed, Release, plan_release
 from deployments.protocol.errors import LoadFailed
@@ -16,6 +17,7 @@ from deployments.serving.nodes import away_from_gpus
 
 LAPTOP = [Node(2, id="head", head=True)]
 ONE_CARD = [Node(2, id="head", head=True), Node(8, 1, id="gpu")]
+TWO_CARDS = [Node(8, 2, id="gpu")]
 
 
 @pytest.fixture(autouse=True)
@@ -42,18 +44,26 @@ def folder(tmp_path):
     return folder
 
 
-def release(models, after=None, nodes=LAPTOP, **args):
+def release(models, after=None, nodes=LAPTOP, entry=None, **args):
     models = {name: {"family": "causal", "source": "org/model"} | keys for name, keys in models.items()}
     settings = parse_settings({"models": models, **args})
-    return plan_release(settings, nodes, after or Deployed(), lambda head: away_from_gpus(nodes, prefer_head=head))
+    return plan_release(
+        settings, nodes, after or Deployed(), lambda head: away_from_gpus(nodes, prefer_head=head), entry or {}
+    )
 
 
-def running(models, nodes=LAPTOP, **args):
-    """One replica of each model on the last node. The release has been through JSON, as in Serve's `user_config`."""
+def running(models, nodes=LAPTOP, cards="", **args):
+    """One replica of each model on the last node, on the card that `cards` has at its index.
+
+    The release has been through JSON, as in Serve's `user_config`.
+    """
     planned = release(models, nodes=nodes, **args)
     stored = Release.model_validate(json.loads(json.dumps(planned.model_dump(mode="json"))))
     assert stored.models == planned.models
-    return Deployed(stored, [(model, nodes[-1].id) for model in stored.models.values()])
+    return Deployed(
+        stored,
+        [(model, Location(nodes[-1].id, tuple(cards[i : i + 1]))) for i, model in enumerate(stored.models.values())],
+    )
 
 
 def changes(deployed, models, nodes=LAPTOP, **args):
@@ -175,3 +185,59 @@ def test_an_old_replica_is_not_stopped_for_one_that_no_node_could_hold():
 def test_a_handler_never_answers_beside_another_family(folder):
     planned = release({"a": {"family": "handler", "source": str(folder)}}, running({"a": {}}))
     assert not planned.models["a"].surge
+
+
+@pytest.mark.parametrize(
+    ("entry", "rolled"),
+    [
+        ({"runtime_env": {"env_vars": {"HF_TOKEN": "secret"}}}, "ab"),
+        ({"deployments": [{"name": "b", "ray_actor_options": {"memory": 10**9}}]}, "b"),
+        ({"runtime_env": {}, "deployments": [{"name": "b", "autoscaling_config": {"max_replicas": 2}}]}, ""),
+    ],
+)
+def test_what_serve_itself_restarts_for_gets_the_check_for_room(entry, rolled):
+    deployed = running(models := {"a": {}, "b": {}}, ONE_CARD)
+    expected = dict.fromkeys(rolled, "roll Serve's runtime_env or actor options")
+    assert changes(deployed, models, ONE_CARD, entry=entry) == expected
+    planned = release(models, deployed, ONE_CARD, entry)
+    assert [name for name, model in planned.models.items() if not model.surge] == list(rolled)
+    assert "secret" not in planned.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("models", "node"),
+    [
+        ({"a": {}, "b": {"autoscaling": {"min_replicas": 0}}}, Node(8, 1)),
+        ({"a": {}, "b": {"cpus": 8, "autoscaling": {"min_replicas": 0}}}, Node(8)),
+        ({"a": {}}, Node(8)),
+    ],
+    ids=["share of a card", "nominal CPUs", "one to a node"],
+)
+def test_a_node_that_is_away_replaces_nothing(models, node):
+    both = [replace(node, id="away"), replace(node, id="here")]
+    found = changes(running(models, both), models, both[1:], limits={"n": 2})
+    assert all(change.startswith("update") for change in found.values()), found
+
+
+def test_more_replicas_of_one_model_replace_nothing_while_they_fit():
+    found = changes(running({"a": {}, "b": {}}), {"a": {"autoscaling": {"max_replicas": 20}}, "b": {}})
+    assert found == {"a": "update autoscaling (1 to 20 replicas)"}
+    nodes = [Node(8, id=name) for name in "xyz"]
+    found = [changes(running({"a": {}}, nodes), {"a": {"autoscaling": {"max_replicas": n}}}, nodes) for n in (2, 4)]
+    assert found == [{"a": "update autoscaling (1 to 2 replicas)"}, {"a": "roll several replicas to a node"}]
+
+
+@pytest.mark.parametrize(("cards", "share"), [("33", 1), ("35", 0.5)])
+def test_a_newcomer_is_planned_around_the_cards_that_are_really_in_use(cards, share):
+    deployed = running(halves := {"a": {"gpus": 0.5}, "b": {"gpus": 0.5}}, TWO_CARDS, cards)
+    planned = release(halves | {"c": {}}, deployed, TWO_CARDS).plan
+    assert (planned.models["c"].gpus, planned.warnings) == (share, ())
+    warnings = release(halves | {"c": {"gpus": 1}}, deployed, TWO_CARDS).plan.warnings
+    assert [warning[:25] for warning in warnings] == ([] if share == 1 else ["c: the GPUs have no room "])
+
+
+@pytest.mark.parametrize(("same", "growing"), ["ab", "ba"])
+def test_a_model_that_grows_takes_the_spare_room_whatever_its_name(same, growing):
+    deployed = running({same: {"gpus": 0.3333}, growing: {"gpus": 0.125}}, ONE_CARD)
+    planned = release({same: {"gpus": 0.3333, "max_batch": 8}, growing: {"gpus": 0.5}}, deployed, ONE_CARD)
+    assert (planned.models[same].surge, planned.models[growing].surge) == (False, True)
