@@ -1,6 +1,9 @@
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
+# Each process may start a Ray cluster of several GB. TEST_PROCESSES=0 runs the tests one after another.
+TEST_PROCESSES ?= 2
+PYTEST := $(BIN)/pytest -n $(TEST_PROCESSES) --dist loadgroup
 
 .PHONY: serve install lint test test-slow test-compiled test-gpu bench bench-peers soak
 
@@ -16,11 +19,11 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 test: .venv/.dev
-	$(BIN)/pytest -m "not slow and not compiled and not gpu"
+	$(PYTEST) -m "not slow and not compiled and not gpu"
 
 # Needs chromium and curl on PATH.
 test-slow: .venv/.slow
-	$(BIN)/pytest -m "slow and not compiled"
+	$(PYTEST) -m "slow and not compiled"
 
 # Every parity test on the compiled step. test-slow has one for each kind of step.
 test-compiled: .venv/.dev

@@ -5,8 +5,29 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("GOMP_SPINCOUNT", "5000")  # as in a replica, and before torch is imported
+if "PYTEST_XDIST_WORKER" in os.environ:  # OpenMP's threads wait for each other when another process has a core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps tests that share a server in one process: those of a file, and all of clients/."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder == "clients" else f"{folder}.{item.path.stem}"))
+
+
+@pytest.fixture
+def two_threads():
+    """For our kernels, which divide their work among threads."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")
@@ -41,4 +62,6 @@ def on_path(request):
     """Opens a worker, as `working` does, on each of the CPU's paths in turn."""
     from tests.support.paths import worker_on
 
+    if request.param != "plain":
+        request.getfixturevalue("two_threads")
     return partial(worker_on, request.param)

@@ -128,14 +128,14 @@ async def test_deepseek_matches_generate_on_the_native_class(standins, trusted, 
 
 
 @pytest.mark.slow
-async def test_qwen3_5_compiles(qwen):
+async def test_qwen3_5_compiles(qwen, two_threads):
     source, model, cases = qwen
     async with worker_on("compiled", "vision", source, step_tokens=16) as worker:
         await assert_parity(worker, model, cases)
 
 
 @pytest.mark.slow
-async def test_deepseek_compiles(standins):
+async def test_deepseek_compiles(standins, two_threads):
     source = standins / "deepseek"
     async with worker_on("compiled", "causal", source, step_tokens=20) as worker:
         await assert_parity(worker, reference_model("causal", source), token_cases((33, 1, 15, 16, 17, 50)))

@@ -17,7 +17,7 @@ from tests.support.steps import assert_attends_as_plain, assert_attends_to_laten
 
 
 @pytest.fixture(autouse=True)
-def kernels():
+def kernels(two_threads):
     load_kernels(build_kernels(Builder(threading.Event())))
     torch.manual_seed(0)
     with torch.no_grad():

@@ -16,6 +16,8 @@ from tests.support.architectures import LENGTHS, qwen2_5_vl, write_text_model, w
 from tests.support.oracle import assert_parity, reference_model, story_cases, token_cases, tokens_of, tuned, working
 from tests.support.paths import worker_on
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 def stored(worker, kind):
     return {module.stored.dtype for module in worker.loaded.model.modules() if type(module) is kind}
