@@ -13,10 +13,16 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps tests that share a server in one process: those of a file, and all of clients/."""
+    """Keeps tests that share a server in one process: those of a file, and all of clients/.
+
+    So too all slow tests that start Ray, since two busy clusters take as long together as one after the other.
+    """
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder == "clients" else f"{folder}.{item.path.stem}"))
+        group = folder if folder == "clients" else f"{folder}.{item.path.stem}"
+        if folder in ("clients", "playground", "serving") and item.get_closest_marker("slow"):
+            group = "ray"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture
