@@ -132,7 +132,7 @@ def _progress(name: str) -> type[tqdm]:
 
         def refresh(self, *args: Any, **kwargs: Any) -> None:
             """huggingface_hub refreshes despite `delay`, which would draw a bar for every small or cached file."""
-            if not self.disable and self.last_print_t != self.start_t:
+            if not self.disable and self.last_print_t != self.start_t:  # they are equal until the delay has passed
                 super().refresh(*args, **kwargs)
 
         def set_description(self, *args: Any, **kwargs: Any) -> None:

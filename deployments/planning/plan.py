@@ -171,8 +171,7 @@ def _place_on_cpus(
         room = int(max(0, sum(cores) - busy) // math.ceil(model.cpus)) if model.cpus else spare_nodes
         spread = room > 0 and model.autoscaling.max_replicas is None
         if before := kept.get(name):  # a change restarts it, so it ends only where it would hold more replicas back
-            wanted = model.autoscaling.max_replicas or model.autoscaling.at_least
-            spread = before.one_per_node and wanted <= max(len(cores), before.max_replicas)
+            spread = before.one_per_node and _most_stated(model) <= max(len(cores), before.max_replicas)
         placements[name] = Placement(
             _model_autoscaling(model, model.autoscaling.at_least + room),
             cpus=nominal if model.cpus is None else model.cpus,
@@ -187,9 +186,7 @@ def _keep_cpus(
     """Running models keep their nominal CPUs, and newcomers make do with the rest, unless stated `cpus` need them."""
     flexible = [name for name, model in settings.models.items() if model.cpus is None]
     keeping = {name: kept.placements[name].cpus for name in flexible if name in kept.placements}
-    counts = {
-        name: model.autoscaling.max_replicas or model.autoscaling.at_least for name, model in settings.models.items()
-    }
+    counts = {name: _most_stated(model) for name, model in settings.models.items()}
     available, has_cpus = _unstated_cpus(settings, nodes), any(node.cpus for node in nodes)
     needed = sum(cpus * settings.models[name].autoscaling.at_least for name, cpus in keeping.items())
     if not keeping or (kept.grown and has_cpus and round(needed - available, 4) > 0):
@@ -202,6 +199,11 @@ def _keep_cpus(
     }
 
 
+def _most_stated(model: ModelSettings) -> int:
+    """The most replicas that the config itself asks for."""
+    return model.autoscaling.max_replicas or model.autoscaling.at_least
+
+
 def _unstated_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
     sections: list[ModelSettings | ImageSettings] = [*settings.models.values(), settings.images]
     return sum(node.cpus for node in nodes) - sum((each.cpus or 0) * each.autoscaling.at_least for each in sections)
@@ -211,7 +213,7 @@ def _nominal_cpus(settings: Settings, nodes: Sequence[Node]) -> float:
     """The CPUs that a replica reserves when `cpus` is unset: few enough never to keep a replica from starting."""
     if not any(node.cpus for node in nodes):
         return NOMINAL_CPUS
-    replicas = sum(model.autoscaling.max_replicas or model.autoscaling.at_least for model in settings.models.values())
+    replicas = sum(map(_most_stated, settings.models.values()))
     return min(NOMINAL_CPUS, math.floor(max(0, _unstated_cpus(settings, nodes)) / replicas * 1000) / 1000)
 
 
