@@ -16,8 +16,13 @@ from deployments.protocol.errors import LoadFailed
 if TYPE_CHECKING:
     from deployments.serving.rollout import Rollout
 
-# Ray reads these when it is imported, so this module imports it only afterwards. The second keeps Ray on 127.0.0.1.
-OWN_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Ray reads these when it is imported, so this module imports it only afterwards.
+OWN_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on 127.0.0.1
+    # Serve gives up on its proxy after three such waits, and its own 5 seconds are too few on a busy machine.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
+}
 
 
 def run(

@@ -18,6 +18,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 START_SECONDS = 600
+PROXY_WAIT = "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"
 SERVE_RUN = ["-c", "from ray.serve.scripts import cli; cli()", "run"]
 MODELYARD = ["-c", "from deployments.cli.main import main; raise SystemExit(main())"]
 # When the machine stalls for three seconds, Serve's controller misses a poll of Ray's GCS. It keeps its last answer and
@@ -88,6 +89,8 @@ def running_server(config, env=None, *, compile=False, wait=True, python=sys.exe
         command = [python, *program, str(path)]
         if program == SERVE_RUN:
             command += ["--address", environment.get("RAY_ADDRESS", "local")]
+        else:
+            del environment[PROXY_WAIT]  # our own command must see to it
         command += ["--metrics-export-port", str(metrics_port)]
         with started(command, environment, scratch / "serve.log") as process:
             server = Server(
@@ -124,6 +127,7 @@ def ray_environment():
                 "RAY_TMPDIR": str(scratch),
                 "RAY_USAGE_STATS_ENABLED": "0",
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                PROXY_WAIT: "20",  # as `modelyard serve` sets it; the other test process keeps the machine busy
                 "RAY_DEDUP_LOGS": "0",
                 "PYTHONUNBUFFERED": "1",
             },
