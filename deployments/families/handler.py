@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from deployments.families.base import Family
 from deployments.protocol import HandlerCall, ModelInfo
-from deployments.protocol.errors import CallInterrupted, LoadFailed, ModelyardError
+from deployments.protocol.errors import LoadFailed, ModelyardError
 
 if TYPE_CHECKING:
     from deployments.config import Limits, ModelSettings
     from deployments.planning.release import ModelRelease
+    from deployments.serving.runs import Runs
     from deployments.worker.handler_runner import Handler
 
 logger = logging.getLogger(__name__)
@@ -63,21 +64,13 @@ class HandlerModel(Family):
         self._reporter = Reporter(release, lambda: ModelInfo("handler", device=device), self._handler.load)
         logger.info("%s: ready", release.name)
 
-    async def call(
-        self, call: HandlerCall, limits: "Limits", call_id: str | None
-    ) -> tuple[bytes, float] | ModelyardError:
-        """Returns JSON, and the seconds that the handler took.
-
-        With `at_most_once` there is a `call_id`, and only the first replica to claim it runs the handler.
-        """
-        from deployments.serving.posts import claim_call
-
+    async def call(self, call: HandlerCall, limits: "Limits", runs: "Runs") -> tuple[bytes, float] | ModelyardError:
+        """Returns JSON, and the seconds that the handler took."""
         began = 0.0
 
         def begin() -> None:
             nonlocal began
-            if call_id and not claim_call(call_id):
-                raise CallInterrupted.of(self._name)
+            runs.claim()
             began = time.monotonic()
 
         try:

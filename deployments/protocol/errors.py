@@ -52,6 +52,17 @@ class ReplicaLost(Unavailable):
         return cls(f"a replica of model '{model}' was lost during the reply")
 
 
+class OutOfAttempts(Unavailable):
+    """Every attempt at a request lost its replica."""
+
+    @classmethod
+    def of(cls, model: str, attempts: int) -> "OutOfAttempts":
+        return cls(
+            f"a replica of model '{model}' was lost in each of {attempts} attempts at this request, "
+            "which may be what ends its process"
+        )
+
+
 class OtherVersion(Unavailable):
     """A request's media were prepared for another version of the model. The ingress prepares them again."""
 

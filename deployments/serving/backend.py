@@ -3,24 +3,22 @@
 import asyncio
 import logging
 import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, nullcontext
 from typing import Any, TypeVar
 
 from deployments.planning.release import Release
 from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Request, Span
-from deployments.protocol.errors import CallInterrupted, ModelNotFound, ReplicaLost, Unavailable
+from deployments.protocol.errors import CallInterrupted, ModelNotFound, OutOfAttempts, ReplicaLost
 from deployments.serving.generation import Generation
 from deployments.serving.metrics import RequestMetrics
 from deployments.serving.monitor import Monitor
-from deployments.serving.posts import forget_call, is_claimed
 from deployments.serving.remote import LOSSES, Remote
+from deployments.serving.runs import ATTEMPTS, Runs
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-ATTEMPTS = 3  # bounded, since it may be the request itself that kills replicas
 
 
 class ServeBackend:
@@ -63,15 +61,14 @@ class ServeBackend:
 
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
         remote, settings = self._model(model), self._release.settings
-        # Serve sends a call again by itself if a replica dies early enough, so the replicas enforce "at most once".
-        call_id = uuid.uuid4().hex if settings.models[model].at_most_once else None
+        runs = Runs(model, settings.models[model].at_most_once)
 
         async def attempt() -> AsyncGenerator[bytes, None]:
             start = time.monotonic()
             try:
-                result, seconds = await remote.call("call", call, settings.limits, call_id, timing=record.timing)
+                result, seconds = await remote.call("call", call, settings.limits, runs, timing=record.timing)
             except LOSSES:
-                if call_id is not None and await asyncio.to_thread(is_claimed, call_id):
+                if runs.at_most_once and await asyncio.to_thread(runs.has_begun):
                     raise CallInterrupted.of(model) from None
                 raise
             record.timing["handler"] = seconds
@@ -82,8 +79,7 @@ class ServeBackend:
             with self._metrics.observe(model) as record:
                 return await self._one_result(model, attempt)
         finally:
-            if call_id:
-                asyncio.get_running_loop().run_in_executor(None, forget_call, call_id)
+            asyncio.get_running_loop().run_in_executor(None, runs.forget)
 
     async def status(self, model: str) -> ModelStatus:
         return await self._monitor.status(model)
@@ -124,7 +120,4 @@ class ServeBackend:
                 self._metrics.count_retry(model)
         if has_begun():
             raise ReplicaLost.of(model)
-        raise Unavailable(
-            f"a replica of model '{model}' was lost in each of {ATTEMPTS} attempts at this request, "
-            "which may be what ends its process"
-        )
+        raise OutOfAttempts.of(model, ATTEMPTS)

@@ -14,7 +14,6 @@ from deployments.planning.release import ModelRelease
 from deployments.protocol import ModelInfo
 
 NAMESPACE = "modelyard"
-_CALLS = "modelyard-calls"
 
 
 @dataclass(frozen=True)
@@ -42,19 +41,6 @@ def read_post(replica_id: str) -> Post | None:
     data = internal_kv._internal_kv_get(replica_id, namespace=NAMESPACE)
     post = pickle.loads(data) if data else None
     return post if isinstance(post, Post) else None  # a replica of an older modelyard posts something else
-
-
-def claim_call(call_id: str) -> bool:
-    """True for the first replica to ask, and for no other."""
-    return not internal_kv._internal_kv_put(call_id, b"begun", overwrite=False, namespace=_CALLS)
-
-
-def is_claimed(call_id: str) -> bool:
-    return internal_kv._internal_kv_exists(call_id, namespace=_CALLS)
-
-
-def forget_call(call_id: str) -> None:
-    internal_kv._internal_kv_del(call_id, namespace=_CALLS)
 
 
 def _own_key() -> str:

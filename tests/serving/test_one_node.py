@@ -131,6 +131,7 @@ def test_a_stall_of_rays_gcs_fails_no_request(server, client):
     gcs.suspend()
     try:
         time.sleep(4)
+        assert client.post("/models/own.code", json={"inputs": "you"}, timeout=20).json()["text"] == "hello you"
     finally:
         gcs.resume()
     assert client.post("/v1/completions", json=SHORT).status_code == 200

@@ -3,6 +3,8 @@
 import re
 import shutil
 import signal
+import subprocess
+import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +18,7 @@ from deployments.serving.ports import is_loopback
 from tests.serving.operating import Operator, phases, steady_traffic
 from tests.serving.traffic import GREEDY, Stream, complete, load, text_of
 from tests.support.oracle import as_base64, picture
-from tests.support.server import MODELYARD, running_server, still_running, wait_until
+from tests.support.server import MODELYARD, ROOT, running_server, still_running, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +37,22 @@ HANDLER = """
             if data["inputs"] == "die":
                 os._exit(1)
             return os.getpid()
+"""
+# Sends one call five times, as Serve does when replicas die before their acceptance of it arrives.
+RESEND = """
+    import sys, ray
+    from ray import serve
+    from deployments.config import Limits
+    from deployments.protocol import HandlerCall
+    from deployments.serving.runs import Runs
+
+    ray.init("auto", log_to_driver=False)
+    own = serve.get_deployment_handle("own", "modelyard")
+    call, runs = HandlerCall("json", {"inputs": "x", "log": sys.argv[1]}), Runs("own", sys.argv[2] == "True")
+    for _ in range(5):
+        print(own.call.remote(call, Limits(), runs).result())
+    runs.forget()
+    assert not ray.experimental.internal_kv._internal_kv_list(runs.call_id, namespace="modelyard-calls")
 """
 
 
@@ -284,6 +302,17 @@ def test_a_call_that_ends_its_process(server, operator, tmp_path, untouched, at_
     assert message in reply.json()["error"]
     reply = httpx.post(f"{server.url}/models/own", json={"inputs": "x", "log": str(tmp_path / "log")}, timeout=120)
     assert reply.status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("at_most_once", "runs", "message"),
+    [(True, 1, "it was not run again (at_most_once)"), (False, 3, "lost in each of 3 attempts")],
+)
+def test_a_call_that_serve_sends_again_gets_no_further_runs(server, tmp_path, at_most_once, runs, message):
+    command = [sys.executable, "-c", textwrap.dedent(RESEND), str(tmp_path / "log"), str(at_most_once)]
+    done = subprocess.run(command, env=server.environment, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert (len((tmp_path / "log").read_text()), done.stdout.count(message)) == (runs, 5 - runs)
 
 
 def test_the_health_of_a_vision_model_shows_a_dead_image_pool(server):
