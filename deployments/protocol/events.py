@@ -36,6 +36,7 @@ class Finish:
     seed: int | None = None  # None when nothing was drawn at random
     first_token_seconds: float = 0.0  # this and the next count from the request's arrival at the replica
     seconds: float = 0.0
+    stop: str | None = None  # the stop string that ended the reply, if one did
 
 
 @dataclass(frozen=True, slots=True)

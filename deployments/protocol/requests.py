@@ -58,6 +58,7 @@ class Chat:
     parallel_tool_calls: bool = True
     template_arguments: dict[str, Any] = field(default_factory=dict)
     structured: bool = True  # False leaves thinking and tool calls in the text
+    templated: bool = True  # False: the parts of the one message are the whole prompt, with no turns around them
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,7 @@ class Request:
     truncate: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: bool = True  # for a string prompt
+    skip_special_tokens: bool = True  # in the reply's text
     reports_seed: bool = False  # the reply shows its seed, so stating that seed must give the same reply again
     id: str = ""
     list_id: str | None = None  # the same for all prompts of one list, which the ingress has admitted as a whole

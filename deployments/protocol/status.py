@@ -19,6 +19,8 @@ class ModelInfo:
     max_context: int | None = None
     defaults: Parameters = field(default_factory=Parameters)  # what applies where no request says otherwise
     has_chat_template: bool = False
+    calls_tools: bool = False
+    thinks: bool = False
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class TextCodec:
 
         self.vocab_size = self._vocabulary.size
         self.has_chat_template = bool(template)
+        self.calls_tools = self._form is not None
+        self.thinks = self._thinks
 
     def encode(self, request: Request, media: Sequence[Media] = (), context: int | None = None) -> Prompt:
         """`context` is used only to avoid tokenizing all of a huge text. The caller must check that the prompt fits."""
@@ -84,7 +86,11 @@ class TextCodec:
             ThinkingSplitter(reply.thinking),
             CallSplitter(calling.form, calling.tools, reply.expect) if calling else None,
             StopFilter(stop),
-            stop_ids=vocabulary.special.intersection(vocabulary.spell(stop).keys() - spelled.keys()),
+            stop_ids={
+                token_id: raw.decode()
+                for token_id, raw in vocabulary.spell(stop).items()
+                if token_id in vocabulary.special and token_id not in spelled
+            },
             single_call=bool(calling and not calling.parallel),
         )
 

@@ -1,5 +1,6 @@
 """Parses one reply: detokenizes it, splits it into reasoning, tool calls and answer, and applies stop strings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from deployments.protocol import ToolCall
@@ -31,7 +32,7 @@ class Reader:
         thinking: ThinkingSplitter,
         calls: CallSplitter | None,
         stops: StopFilter,
-        stop_ids: frozenset[int],
+        stop_ids: Mapping[int, str],
         single_call: bool,
     ) -> None:
         self._detokenizer = detokenizer
@@ -43,10 +44,15 @@ class Reader:
         self._stopped = False
         self.may_stop = bool(stops.stops or stop_ids or single_call)  # whether any text could end the reply
 
+    @property
+    def stop(self) -> str | None:
+        """The stop string that ended the reply, if one did."""
+        return self._stops.found
+
     def push(self, token_id: int) -> Piece:
         if token_id in self._stop_ids:
             piece = self.finish(cut_off=False)
-            self._stopped = True
+            self._stopped, self._stops.found = True, self._stop_ids[token_id]
             return Piece(piece.text, piece.reasoning, piece.calls, stopped=True)
         reasoning, answer = self._thinking.push(self._detokenizer.push(token_id))
         return self._release(reasoning, self._split(answer))
@@ -72,7 +78,7 @@ class Reader:
                 break
             if isinstance(part, str):
                 text += self._stops.push(part)
-                self._stopped = self._stops.stopped
+                self._stopped = self._stops.found is not None
             else:
                 text += self._stops.flush()
                 calls.append(part)

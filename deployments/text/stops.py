@@ -15,17 +15,18 @@ class StopFilter:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self.stops = stops
         self._held = ""
-        self.stopped = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
-        if self.stopped:
+        if self.found:
             return ""
         if not (self.stops and text):
             return text
         text = self._held + text
-        if found := [start for stop in self.stops if (start := text.find(stop)) != -1]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [(start, stop) for stop in self.stops if (start := text.find(stop)) != -1]:
+            start, self.found = min(found)
+            self._held = ""
+            return text[:start]
         cut = min(unfinished(text, stop) for stop in self.stops)
         self._held = text[cut:]
         return text[:cut]

@@ -78,4 +78,5 @@ class ChoiceDecoder:
             seed=self._params.seed if self._params.sampled else None,
             first_token_seconds=self._first_token_seconds,
             seconds=seconds,
+            stop=self._reader.stop,
         )

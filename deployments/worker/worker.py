@@ -104,6 +104,8 @@ class Worker:
             max_context=self.loaded.decoding.context,
             defaults=self.loaded.decoding.effective_defaults,
             has_chat_template=self.loaded.codec.has_chat_template,
+            calls_tools=self.loaded.codec.calls_tools,
+            thinks=self.loaded.codec.thinks,
         )
 
     def load(self) -> EngineLoad:
