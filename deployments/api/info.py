@@ -36,7 +36,7 @@ async def model_health(call: CurrentCall) -> Response:
 
 
 async def info(call: CurrentCall) -> Response:
-    """Describe a model: its state, its effective defaults and the limits, with the fields that TGI has."""
+    """Describe a model: its state, what it can do, its effective defaults and the limits, with TGI's fields."""
     model, limits = call.settings.models[call.model], call.settings.limits
     status = await call.backend.status(call.model)
     context = _context(model, status)
@@ -97,7 +97,19 @@ def _summary(call: Call, name: str, status: ModelStatus) -> Json:
         "replicas": status.replicas,
         "release": status.release and asdict(status.release),
         "has_chat_template": status.info and status.info.has_chat_template,
+        "capabilities": _capabilities(model, status),
         "max_model_len": _context(model, status),
+    }
+
+
+def _capabilities(model: ModelSettings, status: ModelStatus) -> Json:
+    """Tools and thinking depend on the chat template, so they are null while no replica has loaded it."""
+    if model.traits.runs_own_code:  # a handler takes no chats, whatever its own code can do
+        return {"images": False, "tools": False, "thinking": False}
+    return {
+        "images": model.traits.reads_media,
+        "tools": status.info and status.info.calls_tools,
+        "thinking": status.info and status.info.thinks,
     }
 
 

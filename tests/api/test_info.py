@@ -58,6 +58,25 @@ async def test_info(client, backend):
     assert not backend.calls
 
 
+@pytest.mark.parametrize(
+    ("model", "status", "images", "tools", "thinking"),
+    [
+        ("chat", ModelStatus("ready", 1, info=ModelInfo("batched", calls_tools=True)), False, True, False),
+        ("eyes", ModelStatus("ready", 1, info=ModelInfo("batched", thinks=True)), True, False, True),
+        ("chat", ModelStatus("asleep"), False, None, None),
+        ("eyes", ModelStatus("loading"), True, None, None),
+        ("custom", ModelStatus("asleep"), False, False, False),
+    ],
+)
+async def test_capabilities_are_null_only_while_unknown(client, backend, model, status, images, tools, thinking):
+    backend.statuses = {model: status}
+    info = (await client.get(f"/models/{model}/info")).json()
+    cards = {card["id"]: card for card in (await client.get("/v1/models")).json()["data"]}
+    expected = {"images": images, "tools": tools, "thinking": thinking}
+    assert info["capabilities"] == cards[model]["capabilities"] == expected
+    assert not backend.calls
+
+
 @pytest.mark.parametrize(("state", "status"), [("ready", 200), ("asleep", 200), ("loading", 503), ("failed", 503)])
 async def test_health(client, backend, state, status):
     backend.statuses = {"chat": ModelStatus(state)}
