@@ -14,7 +14,7 @@ import fastapi
 from deployments.api import body, limits
 from deployments.config import ModelSettings, Settings
 from deployments.protocol import Backend, Event, MediaSource, Request
-from deployments.protocol.errors import InvalidRequest, ModelNotFound, Unavailable
+from deployments.protocol.errors import InvalidRequest, ModelNotFound, ModelyardError, Unavailable
 
 PLACEHOLDERS = ("tgi", "dummy")  # what clients send for a model when they were given only a URL
 Batches = AsyncGenerator[list[Event], None]
@@ -70,24 +70,34 @@ class Call:
         if self.settings.models[self.model].traits.runs_own_code:
             raise InvalidRequest(f"'{self.model}' runs its own handler.py, and answers only POST /models/{self.model}.")
 
-    def generate(self, requests: list[Request], media: list[MediaSource]) -> Batches:
-        """Runs requests that differ only in their prompt.
+    def generate(self, request: Request, media: list[MediaSource]) -> Batches:
+        self._check(request, media)
+        return self._run(replace(request, id=self.id), media, 0)
+
+    def generate_list(self, requests: list[Request], media: list[list[MediaSource]], param: str) -> Batches:
+        """Runs requests that differ only in their prompt and its media. `param` is the field that listed the prompts.
 
         Choices are numbered across all prompts: prompt index × n + choice index.
         """
-        self.refuse_handler()
-        model = self.settings.models[self.model]
-        if media and not model.traits.reads_media:
-            raise InvalidRequest(f"'{self.model}' is a text model and cannot read the {media[0].kind}.", "messages")
-        limits.check_request(self.settings.limits, requests[0], media)
         if len(requests) == 1:
-            return self._run(replace(requests[0], id=self.id), media, 0)
-        return self._run_list(requests, media)
+            return self.generate(requests[0], media[0])
+        self._check(requests[0], [source for sources in media for source in sources])
+        return self._run_list(requests, media, param)
 
-    async def _run_list(self, requests: list[Request], media: list[MediaSource]) -> Batches:
+    async def count_tokens(self, request: Request, media: list[MediaSource]) -> int:
+        self._check(request, media)
+        return await self.backend.count_tokens(self.model, replace(request, id=self.id), media)
+
+    def _check(self, request: Request, media: list[MediaSource]) -> None:
+        self.refuse_handler()
+        if media and not self.settings.models[self.model].traits.reads_media:
+            raise InvalidRequest(f"'{self.model}' is a text model and cannot read the {media[0].kind}.", "messages")
+        limits.check_request(self.settings.limits, request, media)
+
+    async def _run_list(self, requests: list[Request], media: list[list[MediaSource]], param: str) -> Batches:
         list_id = uuid.uuid4().hex  # not the request's id, which a caller may choose and use twice
         listed = (replace(request, id=self.id, list_id=list_id) for request in requests)
-        runs = (self._run(request, media, index) for index, request in enumerate(listed))
+        runs = (_as_row(self._run(request, media[row], row), f"{param}.{row}") for row, request in enumerate(listed))
         # One batch of prompts at a time keeps the model busy; more would only wait in its queue.
         concurrency = min(len(requests), max(1, self.settings.models[self.model].max_batch // requests[0].n))
         async with self.backend.admit_list(self.model), aclosing(_merge(runs, concurrency)) as batches:
@@ -103,6 +113,17 @@ class Call:
                     yield [replace(e, choice=index * request.n + e.choice) for e in batch] if index else batch
         if finished < request.n:
             raise Unavailable(f"'{self.model}' stopped before its reply was complete.")
+
+
+async def _as_row(run: Batches, row: str) -> Batches:
+    """Names the prompt's place in its list in any error that it causes."""
+    try:
+        async with aclosing(run):
+            async for batch in run:
+                yield batch
+    except ModelyardError as error:
+        param = row if error.param in (None, "prompt", "messages") else error.param
+        raise type(error)(f"`{row}`: {error.message}", param) from None
 
 
 async def _merge(runs: Iterator[Batches], concurrency: int) -> Batches:

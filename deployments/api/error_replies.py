@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from deployments.api import wire
 from deployments.protocol import errors
 from deployments.protocol.errors import ModelyardError
 
@@ -12,6 +13,10 @@ from deployments.protocol.errors import ModelyardError
 UNUSED_ARGUMENTS = "The following `model_kwargs` are not used by the model"
 # litellm detects that the context length was exceeded only by finding these words in the message.
 CONTEXT_WORDS = "maximum context length is"
+# Likewise, these make Claude Code shorten its conversation.
+ANTHROPIC_CONTEXT_WORDS = "prompt is too long"
+
+Dialect = Literal["Hugging Face", "OpenAI", "Anthropic"]
 
 
 class NoSuchRoute(ModelyardError):
@@ -50,6 +55,17 @@ KINDS: dict[type, Kind] = {
     errors.HandlerFailed: Kind(400, "handler", 400, BAD),
     ModelyardError: Kind(500, "internal", 500, SERVER),
 }
+# Anthropic's routes have the statuses of OpenAI's, and the status decides the type.
+ANTHROPIC_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 @dataclass(frozen=True)
@@ -62,13 +78,28 @@ class Failure:
 def failure(error: ModelyardError, path: str) -> Failure:
     kind = next(KINDS[base] for base in type(error).__mro__ if base in KINDS)
     message = error.message.replace(UNUSED_ARGUMENTS, "The model takes no such arguments")
-    if not speaks_openai(path):
-        return Failure(kind.status, {"error": message, "error_type": kind.error_type}, kind.headers)
-    if isinstance(error, errors.ContextTooLong) and CONTEXT_WORDS not in message:
+    too_long = isinstance(error, errors.ContextTooLong)
+    match dialect_of(path):
+        case "Hugging Face":
+            return Failure(kind.status, {"error": message, "error_type": kind.error_type}, kind.headers)
+        case "Anthropic":
+            error_type = ANTHROPIC_TYPES.get(kind.openai_status, "api_error")
+            reason = {"type": error_type, "message": f"{ANTHROPIC_CONTEXT_WORDS}: {message}" if too_long else message}
+            return Failure(kind.openai_status, {"type": "error", "error": reason}, kind.headers)
+    if too_long and CONTEXT_WORDS not in message:
         message = f"This model's {CONTEXT_WORDS} exceeded: {message}"
     detail = {"message": message, "type": kind.openai_type, "param": error.param, "code": kind.openai_code}
     return Failure(kind.openai_status, {"error": detail}, kind.headers)
 
 
-def speaks_openai(path: str) -> bool:
-    return re.match(r"(/models/[^/]+)?/v1(/|$)", path) is not None
+def error_event(body: wire.Json, path: str) -> bytes:
+    """A failure's body as the last event of a stream."""
+    if path.endswith("/v1/responses"):  # its events are told apart by their type
+        return wire.event({**body["error"], **body, "type": "error"}, "error")
+    return wire.event(body, "error" if dialect_of(path) == "Anthropic" else None)
+
+
+def dialect_of(path: str) -> Dialect:
+    if re.match(r"(/models/[^/]+)?/v1/messages(/|$)", path):
+        return "Anthropic"
+    return "OpenAI" if re.match(r"(/models/[^/]+)?/v1(/|$)", path) else "Hugging Face"

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.api import wire
-from deployments.api.error_replies import failure
+from deployments.api.error_replies import error_event, failure
 from deployments.config import Limits
 from deployments.protocol.errors import ModelyardError, TimedOut, TooLarge, Unauthorized, Unavailable
 from deployments.protocol.trace import Trace, current_trace
@@ -147,13 +147,7 @@ class Sender:
                     response = wire.JsonReply(reply.body, reply.status, reply.headers)
                     await response({"type": "http"}, _never_receive, self)
                 elif not self.ended:
-                    await self({"type": "http.response.body", "body": _error_event(reply.body, path)})
-
-
-def _error_event(body: wire.Json, path: str) -> bytes:
-    if path.endswith("/v1/responses"):  # its events are told apart by their type
-        return wire.event({**body["error"], **body, "type": "error"}, "error")
-    return wire.event(body)
+                    await self({"type": "http.response.body", "body": error_event(reply.body, path)})
 
 
 def _normalize_path(scope: Scope) -> str:
@@ -165,10 +159,12 @@ def _normalize_path(scope: Scope) -> str:
 
 
 def _check_key(headers: Headers, api_key: str) -> None:
-    scheme, _, given = headers.get("authorization", "").partition(" ")
+    """Either header may hold the key: Anthropic's clients can send both, with a placeholder in one."""
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
     # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
-    if not (hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"):
-        raise Unauthorized("The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+    if not any(hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode()) for given in offered):
+        raise Unauthorized("The API key is missing or wrong. Send 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
 
 
 async def _never_receive() -> Message:

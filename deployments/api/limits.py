@@ -26,6 +26,7 @@ def check_request(limits: Limits, request: Request, media: list[MediaSource]) ->
     check(limits, "new_tokens", parameters.max_new_tokens, "new tokens", request.conventions.length_param)
     check(limits, "new_tokens", parameters.min_new_tokens, "new tokens", "min_new_tokens")
     check(limits, "listed_tokens", sum(map(len, parameters.bad_words_ids or ())), "token ids", "bad_words_ids")
+    check(limits, "listed_tokens", len(request.stop_token_ids), "token ids", "stop_token_ids")
     for name in ("logit_bias", "suppress_tokens", "begin_suppress_tokens", "eos_token_id", "forced_eos_token_id"):
         if isinstance(listed := getattr(parameters, name), tuple | dict):
             check(limits, "listed_tokens", len(listed), "token ids", name)

@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 
 from deployments.api import info
 from deployments.api.call import PLACEHOLDERS
-from deployments.api.error_replies import KINDS, speaks_openai
+from deployments.api.error_replies import KINDS, dialect_of
 from deployments.api.huggingface import routes as huggingface
 from deployments.api.huggingface.request import GenerateOptions
 from deployments.api.messages import ChatMessage
@@ -102,7 +102,7 @@ def _example_model(settings: Settings) -> str:
 
 
 def _operation(path: str, endpoint: Callable[..., Any], model: str) -> Json:
-    openai = speaks_openai(path)
+    openai = dialect_of(path) == "OpenAI"
     summary, _, description = (getdoc(endpoint) or "").partition("\n\n")
     error = _json(OpenAiError if openai else HuggingFaceError)
     statuses = sorted({kind.openai_status if openai else kind.status for kind in KINDS.values()})

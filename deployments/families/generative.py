@@ -72,6 +72,16 @@ class GenerativeModel(Family):
         except ModelyardError as error:
             return error
 
+    async def count_tokens(self, request: Request, prepared: Prepared) -> int | ModelyardError:
+        media: list[Media] = []
+        try:
+            media = await self._take_media(request, prepared)
+            return await self._worker.count_tokens(request, media)
+        except ModelyardError as error:
+            return error
+        finally:
+            media.clear()  # for the reason given in PreparedMedia.close
+
     async def check_health(self) -> None:
         from deployments.serving.replica import exit_unhealthy
 

@@ -20,6 +20,9 @@ class Backend(Protocol):
 
     async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]: ...
 
+    async def count_tokens(self, model: str, request: Request, media: list[MediaSource]) -> int:
+        """The length of the prompt that `generate` would make, even if it is beyond the context."""
+
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
         """Returns JSON."""
 

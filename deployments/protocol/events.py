@@ -52,6 +52,9 @@ class Event:
     finish: Finish | None = None  # on a choice's last event
     queue_seconds: float = field(default=0.0, compare=False)  # this and the next are on a choice's first event
     prefill_seconds: float = field(default=0.0, compare=False)
+    # As in `Finish`, but on a choice's first event, for a stream that must open with them.
+    prompt_tokens: int = field(default=0, compare=False)
+    cached_tokens: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

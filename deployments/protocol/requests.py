@@ -75,6 +75,7 @@ class Conventions:
     samples: bool = False  # whether tokens are drawn at random
     length_param: str = "max_new_tokens"  # this and the next: the dialect's name for a field, for error messages
     grammar_param: str = "grammar"
+    length_gives_way: bool = False  # a stated length that does not fit the context is shortened, and not refused
     needs_prompt_logprobs: bool = False  # with `echo`, a model that cannot score its prompt must refuse
 
 
@@ -101,6 +102,7 @@ class Request:
     truncate: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     add_special_tokens: bool = True  # for a string prompt
+    stop_token_ids: tuple[int, ...] = ()  # these end the reply, as the model's own EOS tokens do
     skip_special_tokens: bool = True  # in the reply's text
     reports_seed: bool = False  # the reply shows its seed, so stating that seed must give the same reply again
     id: str = ""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from deployments.planning.release import Release
 from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Request, Span
 from deployments.protocol.errors import CallInterrupted, ModelNotFound, OutOfAttempts, ReplicaLost
+from deployments.protocol.trace import Record
 from deployments.serving.generation import Generation
 from deployments.serving.metrics import RequestMetrics
 from deployments.serving.monitor import Monitor
@@ -58,6 +59,11 @@ class ServeBackend:
             yield await self._model(model).call("tokenize", text, add_special_tokens)
 
         return await self._one_result(model, attempt)
+
+    async def count_tokens(self, model: str, request: Request, media: list[MediaSource]) -> int:
+        remote, images = self._model(model), self._remote("images") if media else None
+        with closing(Generation(remote, images, self._monitor, request, media, Record().timing)) as generation:
+            return await self._one_result(model, generation.count_tokens)
 
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
         remote, settings = self._model(model), self._release.settings

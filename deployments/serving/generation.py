@@ -2,9 +2,10 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from typing import TypeVar
 
 from ray.exceptions import ObjectLostError
 
@@ -16,6 +17,8 @@ from deployments.serving.monitor import Monitor
 from deployments.serving.remote import Remote
 
 MOST_VERSIONS = 4  # that one request may find in turn, while releases follow each other
+
+Item = TypeVar("Item")
 
 
 class Generation:
@@ -57,14 +60,32 @@ class Generation:
     async def attempt(self) -> AsyncGenerator[list[Event], None]:
         if not self._unfinished:  # the replica was lost after its last token
             return
+        async with aclosing(self._with_media(self._replies)) as replies:
+            async for version, events in replies:
+                self._note(version, events)
+                yield events
+
+    def count_tokens(self) -> AsyncGenerator[int, None]:
+        """An attempt that yields the prompt's length, and generates nothing."""
+
+        async def count() -> AsyncGenerator[int, None]:
+            yield await self._model.call("count_tokens", self._request, self._prepared)
+
+        return self._with_media(count)
+
+    def close(self) -> None:
+        while self._prepared:
+            self._prepared.popitem()[1].close()
+
+    async def _with_media(self, ask: Callable[[], AsyncGenerator[Item, None]]) -> AsyncGenerator[Item, None]:
+        """Prepares the media and asks the model. Does so again if they reach a version that they were not made for."""
         outdated_at = 0.0
         for _ in range(MOST_VERSIONS):
             await self._prepare_media(outdated_at)
             try:
-                async with aclosing(self._replies()) as replies:
-                    async for version, events in replies:
-                        self._note(version, events)
-                        yield events
+                async with aclosing(ask()) as items:
+                    async for item in items:
+                        yield item
                 return
             except OtherVersion:
                 outdated_at = time.monotonic()
@@ -72,10 +93,6 @@ class Generation:
                 self.close()
                 raise
         raise Unavailable(f"model '{self._model.name}' is changing its version too often to be given images")
-
-    def close(self) -> None:
-        while self._prepared:
-            self._prepared.popitem()[1].close()
 
     async def _replies(self) -> AsyncGenerator[tuple[str, list[Event]], None]:
         request = self._request

@@ -58,13 +58,17 @@ class DecodingDefaults:
         for name in _TOKEN_FIELDS:
             if beyond := [token for token in token_ids(getattr(parameters, name)) if token >= self.vocab_size]:
                 raise InvalidRequest(f"{name}: token {beyond[0]} is not in the vocabulary of {self.vocab_size}", name)
+        if beyond := [token for token in request.stop_token_ids if token >= self.vocab_size]:
+            message = f"stop_token_ids: token {beyond[0]} is not in the vocabulary of {self.vocab_size}"
+            raise InvalidRequest(message, "stop_token_ids")
+        eos_ids = self.eos_ids if parameters.eos_token_id is None else frozenset(token_ids(parameters.eos_token_id))
         params = SamplingParams(
             stated=parameters,
             sampled=self._is_sampled(request) and _either(parameters.temperature, 1) >= _GREEDY_BELOW,
             max_new_tokens=self._new_tokens(request, prompt_tokens),
             seed=_either(parameters.seed, request.fallback_seed, secrets.randbits(53)),
             seed_is_known=parameters.seed is not None or request.reports_seed,
-            eos_ids=self.eos_ids if parameters.eos_token_id is None else frozenset(token_ids(parameters.eos_token_id)),
+            eos_ids=eos_ids.union(request.stop_token_ids),
             logprobs=request.logprobs,
         )
         if (least := request.parameters.min_new_tokens or 0) > params.max_new_tokens:
@@ -83,13 +87,15 @@ class DecodingDefaults:
         return _either(asked.do_sample, by_request, defaults.do_sample, by_default, checkpoint.do_sample, True)
 
     def _new_tokens(self, request: Request, prompt_tokens: int) -> int:
-        """A length that the request states must fit; any other gives way to the context.
+        """A length that the request states must fit, unless its conventions say otherwise. Others give way.
 
         A default `max_length` was chosen without knowing the prompt, so it bounds the reply alone.
         """
         used = 1 if self.encoder_decoder else prompt_tokens  # an encoder's prompt leaves the decoder its whole context
         room = self.context - used
         stated = _length(request.parameters, used)
+        if stated and request.conventions.length_gives_way:
+            stated = min(stated, room) if room > 0 else None
         others = [_length(layer, int(self.encoder_decoder)) for layer in (self.defaults, self.checkpoint)]
         if prompt_tokens > self.context or _either(stated, 1) > room:
             raise ContextTooLong(

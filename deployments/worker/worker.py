@@ -95,6 +95,10 @@ class Worker:
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
         return await asyncio.to_thread(self.loaded.codec.tokenize, text, add_special_tokens)
 
+    async def count_tokens(self, request: Request, media: Sequence[Media] = ()) -> int:
+        prompt = await asyncio.to_thread(self.loaded.codec.encode, request, media)
+        return len(prompt.token_ids)
+
     def info(self) -> ModelInfo:
         return ModelInfo(
             engine="batched" if self.loaded.batched else "generate",

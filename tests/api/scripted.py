@@ -38,8 +38,10 @@ class ScriptedBackend:
     def __init__(self):
         self.script = [word("Hello"), word(" 世"), word("界"), Event(0, EOS)]
         self.reason = "eos_token"
+        self.stop = None  # the stop string that matched
         self.batch_size = 2
         self.fail_after = None  # (batches, error)
+        self.fail_on = None  # (prompt, error)
         self.hang_after = None  # batches
         self.statuses = {}
         self.calls = []
@@ -64,6 +66,8 @@ class ScriptedBackend:
                 await asyncio.sleep(3600 if sent == self.hang_after else 0)
                 if self.fail_after and sent == self.fail_after[0]:
                     raise self.fail_after[1]
+                if self.fail_on and request.prompt == self.fail_on[0]:
+                    raise self.fail_on[1]
                 yield events[start : start + size]
         finally:
             self.running -= 1
@@ -74,12 +78,12 @@ class ScriptedBackend:
             others = tuple(Token(100 + k, b"alt%d" % k, False, -0.1 - k) for k in range(request.logprobs))
             logprob = -0.5 if choice == 1 else -1.0 - choice  # the second choice is the likeliest
             event = replace(event, token=replace(event.token, logprob=logprob, alternatives=others))
-        if index == 0 and request.echo:
-            event = replace(event, prompt=PROMPT)
+        if index == 0:
+            event = replace(event, prompt=PROMPT if request.echo else (), prompt_tokens=3, cached_tokens=2)
         if index == len(self.script) - 1 and self.reason:
             seed = (request.parameters.seed or 99) if request.parameters.do_sample else None
             count = sum(each.token is not None for each in self.script)
-            event = replace(event, finish=Finish(self.reason, 3, count, cached_tokens=2, seed=seed))
+            event = replace(event, finish=Finish(self.reason, 3, count, cached_tokens=2, seed=seed, stop=self.stop))
         return event
 
     def admit_list(self, model):
@@ -87,6 +91,10 @@ class ScriptedBackend:
 
     async def tokenize(self, model, text, add_special_tokens):
         return [Span(1, "", 0, 0)] * add_special_tokens + [Span(7, text, 0, len(text))]
+
+    async def count_tokens(self, model, request, media):
+        self.calls.append((model, request, media))
+        return len(PROMPT)
 
     async def call_handler(self, model, call):
         self.calls.append((model, call, []))

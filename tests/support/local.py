@@ -31,6 +31,10 @@ class LocalBackend:
     async def tokenize(self, model, text, add_special_tokens):
         return await self.workers[model].tokenize(text, add_special_tokens)
 
+    async def count_tokens(self, model, request, media):
+        prepared = await self.pipeline.prepare(model, media) if media else []
+        return await self.workers[model].count_tokens(request, prepared)
+
     async def status(self, model):
         return ModelStatus("ready", replicas=1, info=self.workers[model].info())
 

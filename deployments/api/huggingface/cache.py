@@ -22,7 +22,7 @@ class ReplyCache:
     def put(self, task: Task, choices: list[Choice], outputs: list[Json]) -> None:
         greedy = all(choice.finish and choice.finish.seed is None for choice in choices)
         # Requests with media are not cached, since the content behind a URL may change.
-        repeatable = (greedy or task.options.seed is not None) and not task.media
+        repeatable = (greedy or task.options.seed is not None) and not any(task.media)
         small = not task.options.detailed and sum(len(output["text"]) for output in outputs) <= LONGEST_REPLY
         if repeatable and small and self.replies.maxsize:
             self.replies[_key(task)] = outputs

@@ -74,7 +74,7 @@ class DspPenalty(BodyModel):
 class Task:
     texts: list[str]  # each prompt as it was sent; empty for messages
     requests: list[Request]
-    media: list[MediaSource]
+    media: list[list[MediaSource]]  # for each prompt
     options: GenerateOptions
     compat: Compat
 
@@ -112,7 +112,7 @@ def read_task(call: Call, compat: Compat, stream: bool | None = None) -> Task:
         prompts = [options.to_chat([ChatMessage(role="user", content=text)])[0] if wrap else text for text in texts]
 
     _check_combinations(options, len(prompts), bool(texts))
-    return Task(texts, _requests(prompts, options, compat), media, options, compat)
+    return Task(texts, _requests(prompts, options, compat), [media] * len(prompts), options, compat)
 
 
 def _flatten(body: dict[str, Any], query: QueryParams, model: ModelSettings, compat: Compat) -> dict[str, Any]:

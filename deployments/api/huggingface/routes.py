@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from deployments.api import limits
 from deployments.api.body import as_object, validate
-from deployments.api.call import Call, CurrentCall
+from deployments.api.call import Batches, Call, CurrentCall
 from deployments.api.choices import collect
 from deployments.api.huggingface import reply
 from deployments.api.huggingface.cache import ReplyCache
@@ -74,12 +74,16 @@ async def tokenize(call: CurrentCall) -> Response:
     return JsonReply([asdict(span) for span in spans])
 
 
+def _generate(call: Call, task: Task) -> Batches:
+    return call.generate_list(task.requests, task.media, "inputs")
+
+
 def _stream(call: Call, task: Task) -> Response:
-    return EventStream(reply.stream(task, call.generate(task.requests, task.media)))
+    return EventStream(reply.stream(task, _generate(call, task)))
 
 
 async def _outputs(call: Call, task: Task, text_key: str) -> list[Json]:
-    return reply.outputs(task, await collect(call.generate(task.requests, task.media)), text_key)
+    return reply.outputs(task, await collect(_generate(call, task)), text_key)
 
 
 async def _one_output(call: Call, task: Task, text_key: str) -> Json:
@@ -98,7 +102,7 @@ async def _choices(call: Call, task: Task) -> Json:
     if outputs is None:
         # While another version of the model still answers, a reply may be one that the new version would not give.
         settled = cache.settled = cache.settled or (await call.backend.status(call.model)).release is None
-        choices = await collect(call.generate(task.requests, task.media))
+        choices = await collect(_generate(call, task))
         outputs = reply.outputs(task, choices, "text")
         if settled:
             cache.put(task, choices, outputs)

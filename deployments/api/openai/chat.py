@@ -8,16 +8,16 @@ from deployments.api.call import CurrentCall
 from deployments.api.choices import Choice
 from deployments.api.conventions import CHAT
 from deployments.api.grammars import Format
+from deployments.api.ids import new_id
 from deployments.api.messages import ChatMessage, ChatOptions, Effort, check_message_count
 from deployments.api.openai.common import (
-    OpenAiOptions,
     chunks,
     envelope,
     finish_reason,
-    new_id,
     plain_reply,
     token_logprobs,
 )
+from deployments.api.openai.options import OpenAiOptions
 from deployments.api.wire import EventStream, Json
 from deployments.protocol import Request, ToolCall
 from deployments.protocol.errors import InvalidRequest
@@ -49,7 +49,7 @@ async def chat_completions(call: CurrentCall) -> Response:
         grammar=body.response_format.to_grammar("response_format") if body.response_format else None,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    batches = call.generate([request], media)
+    batches = call.generate(request, media)
     writer = Writer(body.logprobs)
     if body.stream:
         return EventStream(chunks(envelope(call, "chatcmpl-", "chat.completion.chunk"), body, batches, writer.deltas))

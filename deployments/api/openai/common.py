@@ -1,48 +1,20 @@
-"""What OpenAI's three generating routes share."""
+"""What OpenAI's three generating routes share in their replies."""
 
 import time
-import uuid
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import ClassVar
 
-from pydantic import Field
 from starlette.responses import Response
 
 from deployments.api import wire
 from deployments.api.call import Batches, Call
 from deployments.api.choices import Choice, by_choice, collect, logprob
-from deployments.api.options import BodyModel, Options
+from deployments.api.ids import new_id
+from deployments.api.info import VERSION
+from deployments.api.openai.options import OpenAiOptions
 from deployments.api.wire import Json
 from deployments.protocol import Finish, Token
-from deployments.protocol.parameters import Count
-
-
-class StreamOptions(BodyModel):
-    ignored_keys: ClassVar = frozenset({"include_obfuscation", "continuous_usage_stats"})
-
-    include_usage: bool = False
-
-
-class OpenAiOptions(Options):
-    ignored_keys: ClassVar = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "cache_prompt"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-    )
-    ignored_values: ClassVar = {
-        "watermark": (False,),
-        "best_of": (1,),
-        "suffix": ("",),
-        "echo": (False,),
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
-        "skip_special_tokens": (True,),
-    }
-    aliases: ClassVar = Options.aliases | {"max_completion_tokens": "max_new_tokens"}
-
-    max_completion_tokens: Count | None = Field(None, description="The same as `max_tokens`, and wins over it.")
-    stream_options: StreamOptions = StreamOptions()
 
 
 @dataclass
@@ -68,12 +40,9 @@ class Usage:
         }
 
 
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex[:24]
-
-
 def envelope(call: Call, id_prefix: str, kind: str) -> Json:
-    return {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": call.model}
+    head = {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": call.model}
+    return head | {"system_fingerprint": f"modelyard-{VERSION}"}  # optional at OpenAI, but TGI's client requires it
 
 
 async def plain_reply(

@@ -12,7 +12,8 @@ from deployments.api.call import CurrentCall
 from deployments.api.choices import Choice, logprob
 from deployments.api.conventions import COMPLETIONS
 from deployments.api.grammars import Format
-from deployments.api.openai.common import OpenAiOptions, chunks, envelope, finish_reason, plain_reply, token_name
+from deployments.api.openai.common import chunks, envelope, finish_reason, plain_reply, token_name
+from deployments.api.openai.options import OpenAiOptions
 from deployments.api.wire import EventStream, Json
 from deployments.protocol import Request, Token
 from deployments.protocol.errors import InvalidRequest
@@ -62,7 +63,7 @@ async def completions(call: CurrentCall) -> Response:
         )
         for prompt in prompts
     ]
-    batches = call.generate(requests, [])
+    batches = call.generate_list(requests, [[] for _ in requests], "prompt")
     head = envelope(call, "cmpl-", "text_completion")
     writer = Writer(body, prompts)
     if body.stream:

@@ -4,7 +4,8 @@ from typing import Any
 
 from deployments.api import wire
 from deployments.api.choices import Choice
-from deployments.api.openai.common import new_id, token_logprobs
+from deployments.api.ids import new_id
+from deployments.api.openai.common import token_logprobs
 from deployments.api.wire import Json
 from deployments.protocol import Finish, ToolCall
 

@@ -14,6 +14,7 @@ from deployments.api.call import Batches, Call, CurrentCall
 from deployments.api.choices import Choice, collect
 from deployments.api.conventions import CHAT
 from deployments.api.grammars import Format
+from deployments.api.ids import new_id
 from deployments.api.messages import (
     CalledFunction,
     ChatMessage,
@@ -24,7 +25,7 @@ from deployments.api.messages import (
     Returned,
     check_message_count,
 )
-from deployments.api.openai.common import OpenAiOptions, new_id
+from deployments.api.openai.options import OpenAiOptions
 from deployments.api.openai.response_writer import ResponseWriter
 from deployments.api.options import BodyModel
 from deployments.protocol import Request
@@ -96,7 +97,7 @@ async def responses(call: CurrentCall) -> Response:
         grammar=body.text.format.to_grammar("text.format") if body.text.format else None,
         logprobs=body.top_logprobs if logprobs else None,
     )
-    batches = call.generate([request], media)
+    batches = call.generate(request, media)
     writer = ResponseWriter(_head(call, body), logprobs)
     if body.stream:
         return wire.EventStream(_stream(writer, batches))
