@@ -1,6 +1,6 @@
 import { byId, element } from "./dom.js";
 
-let attachments = []; // {kind, name, url}, for the next message
+let attachments = []; // {kind, name, url}, for the next message. One that storage.js could not keep has no url.
 
 export const attached = () => attachments;
 
@@ -32,6 +32,7 @@ function dataUri(file) {
 }
 
 export function preview({ kind, name, url }, controls = true) {
+  if (!url) return element("span", { className: "file" }, `${name} was too large to keep, so the model no longer sees it`);
   const node =
     kind === "image"
       ? element("img", { src: url, alt: name })
@@ -72,7 +73,7 @@ export function onFiles(receive) {
   document.addEventListener("dragover", (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
-    document.body.classList.add("dropping");
+    document.body.classList.toggle("dropping", !byId("attach").hidden);
   });
   document.addEventListener("dragleave", (event) => {
     if (!event.relatedTarget) document.body.classList.remove("dropping");

@@ -1,71 +1,122 @@
 import { postForEvents, postJson } from "./api.js";
-import { element } from "./dom.js";
+import { element, showProblem } from "./dom.js";
 import { readSettings } from "./settings.js";
 import { Reply, question } from "./turns.js";
 
+export const NO_MEDIA = "Images and videos go only to a vision model, in chat mode.";
 const STREAM = { stream: true, stream_options: { include_usage: true } };
 
-function userMessage(text, attachments) {
-  const media = attachments.map(({ kind, url }) => ({ type: `${kind}_url`, [`${kind}_url`]: { url } }));
-  return { role: "user", content: media.length ? [...media, ...(text ? [{ type: "text", text }] : [])] : text };
+// An input is what the user sends in one turn: {text, attachments}, or {results} with a message for each tool call.
+function inputMessages({ text, attachments, results }) {
+  if (results) return results;
+  if (!attachments.length) return [{ role: "user", content: text }];
+  const media = attachments.map(({ kind, url }) =>
+    url ? { type: `${kind}_url`, [`${kind}_url`]: { url } } : { type: "text", text: `[${kind} no longer available]` },
+  );
+  return [{ role: "user", content: [...media, ...(text ? [{ type: "text", text }] : [])] }];
+}
+
+function assistantMessage({ text, reasoning, calls }) {
+  const message = { role: "assistant", content: text };
+  if (reasoning) message.reasoning_content = reasoning;
+  if (calls.length) message.tool_calls = calls;
+  return message;
+}
+
+function handlerBody(text) {
+  try {
+    return text.trim().startsWith("{") ? JSON.parse(text) : { inputs: text };
+  } catch (error) {
+    throw new Error(`The message begins with {, but is not valid JSON: ${error.message}`);
+  }
 }
 
 // The turns with one model in one mode: "chat", "completion" or "handler". Only a chat has a history.
 export class Conversation {
   root = element("div");
-  lastRequest = null;
-  #history = [];
+  model; // its card in /v1/models, which is set whenever the conversation is shown
+  #turns = []; // {input, reply}
+  #problem = element("p", { className: "problem", role: "alert" });
   #controller = null;
   #onChange;
 
-  constructor(model, mode, onChange) {
-    this.model = model;
-    this.mode = mode;
+  // The second argument has the form that toJSON returns.
+  constructor(onChange, { mode, tools = "", turns = [] }) {
     this.#onChange = onChange;
+    this.mode = mode;
+    this.tools = tools; // the text of the Tools field
+    for (const { input, reply } of turns) {
+      this.#add(input, Reply.restore(reply));
+      this.#offerResults();
+    }
+  }
+
+  toJSON() {
+    return { mode: this.mode, tools: this.tools, turns: this.#turns };
+  }
+
+  get isEmpty() {
+    return this.#turns.length === 0;
   }
 
   get running() {
     return this.#controller !== null;
   }
 
+  get takesMedia() {
+    return this.mode === "chat" && this.model.capabilities.images;
+  }
+
   stop() {
     this.#controller?.abort();
   }
 
-  request(text, attachments) {
-    if (this.mode === "chat") return this.#chatRequest([userMessage(text, attachments)]);
-    if (attachments.length) throw new Error("Images and videos go only to a vision model, in chat mode.");
-    if (this.mode === "handler") {
-      return { path: `models/${this.model.id}`, body: text.trim().startsWith("{") ? JSON.parse(text) : { inputs: text } };
+  // The request that sends `input` after the turns `earlier`, with the settings as they are now.
+  request(input, earlier = this.#turns) {
+    const { id } = this.model;
+    if (input.attachments?.length && !this.takesMedia) throw new Error(NO_MEDIA);
+    if (this.mode === "handler") return { path: `models/${id}`, body: handlerBody(input.text) };
+    const { options, system } = readSettings(this);
+    if (this.mode === "completion") {
+      return { path: "v1/completions", body: { model: id, prompt: input.text, ...options, ...STREAM } };
     }
-    const { options } = readSettings(this.mode);
-    return { path: "v1/completions", body: { model: this.model.id, prompt: text, ...options, ...STREAM } };
+    // A failed turn would make every later request fail, and an empty answer teaches the model to say nothing.
+    const history = earlier
+      .filter(({ reply }) => reply.answered)
+      .flatMap((turn) => [...inputMessages(turn.input), assistantMessage(turn.reply)]);
+    const messages = [...(system ? [{ role: "system", content: system }] : []), ...history, ...inputMessages(input)];
+    return { path: "v1/chat/completions", body: { model: id, messages, ...options, ...STREAM } };
+  }
+
+  lastRequest() {
+    return this.request(this.#turns.at(-1).input, this.#turns.slice(0, -1));
   }
 
   // Throws if the request cannot be made. Otherwise resolves, once the reply ends, to whether it was answered.
-  send(text, attachments) {
-    const request = this.request(text, attachments);
+  send(input) {
+    const request = this.request(input);
     const continues = this.mode === "completion" && this.model.family !== "seq2seq";
-    if (!continues) this.root.append(question(text, attachments));
-    return this.#exchange(request, [userMessage(text, attachments)], continues ? text : "");
+    const reply = new Reply(this.model.id, continues ? input.text : "");
+    reply.showWait(this.model);
+    this.#add(input, reply);
+    return this.#receive(request, reply);
   }
 
-  #chatRequest(added) {
-    const { options, system } = readSettings(this.mode);
-    const messages = [...(system ? [{ role: "system", content: system }] : []), ...this.#history, ...added];
-    return { path: "v1/chat/completions", body: { model: this.model.id, messages, ...options, ...STREAM } };
+  #lastAnswer() {
+    return this.#turns.findLast(({ reply }) => reply.answered)?.reply;
   }
 
-  async #exchange(request, added, lead) {
-    const { id, state } = this.model;
-    const reply = new Reply(id, { asleep: `Waking ${id}…`, loading: `Waiting for ${id} to load…` }[state] ?? "", lead);
-    const open = this.root.querySelector(".results fieldset:enabled");
-    if (open) open.disabled = true;
+  #add(input, reply) {
+    this.#problem.remove();
+    this.#lastAnswer()?.closeResults(input.results);
+    if (!input.results && !reply.lead) this.root.append(question(input));
     this.root.append(reply.root);
-    this.lastRequest = request;
+    this.#turns.push({ input, reply });
+  }
+
+  async #receive(request, reply) {
     const { signal } = (this.#controller = new AbortController());
     this.#onChange();
-    let answered = true;
     try {
       if (this.mode === "handler") reply.showJson(await postJson(request, signal));
       else for await (const event of postForEvents(request, signal)) reply.addEvent(event);
@@ -73,31 +124,22 @@ export class Conversation {
     } catch (error) {
       if (signal.aborted) reply.finish("stopped");
       else reply.fail(error.message);
-      answered = signal.aborted;
     }
-    // A failed turn is left out of the history, since resending it would make every later request fail.
-    if (answered && this.mode === "chat") this.#remember(added, reply);
-    if (!answered && open) open.disabled = false;
+    this.#offerResults();
     this.#controller = null;
     this.#onChange(reply.text || reply.calls.map((call) => `Tool call: ${call.function.name}.`).join(" "));
-    return answered;
+    return reply.answered;
   }
 
-  #remember(added, reply) {
-    const message = { role: "assistant", content: reply.text };
-    if (reply.reasoning) message.reasoning_content = reply.reasoning;
-    if (reply.calls.length) {
-      message.tool_calls = reply.calls;
-      reply.askForResults((results) => this.#sendResults(results));
-    }
-    this.#history.push(...added, message);
-  }
-
-  #sendResults(results) {
-    try {
-      this.#exchange(this.#chatRequest(results), results);
-    } catch (error) {
-      this.root.append(element("p", { className: "problem", role: "alert" }, error.message));
-    }
+  // If the last answer called tools, their results can be sent. That holds again after a turn that got no answer.
+  #offerResults() {
+    this.#lastAnswer()?.askForResults((results) => {
+      try {
+        this.send({ results });
+      } catch (error) {
+        this.root.append(this.#problem);
+        showProblem(this.#problem, error.message);
+      }
+    });
   }
 }

@@ -1,6 +1,7 @@
-import { apiKey } from "./api.js";
 import { byId } from "./dom.js";
+import { apiKey } from "./key.js";
 
+// The key is named by a variable, so that the command is safe to share.
 // The body goes through standard input: it needs no quoting there, and an image would not fit in an argument.
 function command({ path, body }) {
   const lines = [
@@ -26,8 +27,11 @@ function copy(text) {
   return copied;
 }
 
-export function showCurl(request) {
+// `purpose` says which message the request holds.
+export function showCurl(request, purpose) {
   const text = command(request);
+  byId("curl-purpose").textContent = `${purpose}, with the current settings.`;
+  byId("curl-key").hidden = !apiKey();
   byId("curl-command").textContent = text.replace(/(;base64,[^"]{24})[^"]+/g, "$1… (Copy takes it whole)");
   byId("copy").textContent = "Copy";
   byId("copy").onclick = () => (byId("copy").textContent = copy(text) ? "Copied" : "Not allowed");

@@ -1,7 +1,18 @@
 import { getJson } from "./api.js";
 import { byId, counted, element, setText, showProblem } from "./dom.js";
+import { KeyProblem, markKey } from "./key.js";
+import { keep } from "./storage.js";
 
 const POLL_MILLISECONDS = 2000;
+
+export const whyFailed = ({ id, reason }) => `${id} failed to load: ${reason ?? "the cause is in the server's log"}`;
+
+// The server learns these from a running replica, so it reports null again once a model has gone to sleep.
+function withKnownFacts(model, earlier) {
+  if (!earlier || model.has_chat_template !== null) return model;
+  const capabilities = { ...earlier.capabilities, images: model.capabilities.images };
+  return { ...model, capabilities, has_chat_template: earlier.has_chat_template };
+}
 
 // The list of models, kept current. Neither of the routes that it reads wakes a model.
 export class ModelList {
@@ -10,12 +21,16 @@ export class ModelList {
   #timer;
   #polls = 0;
   #onChange;
+  #chosen = keep("model", () => this.#chosen); // its name
+  #resizes = new ResizeObserver(() => this.#reveal());
+  problem = ""; // why the latest poll failed
   info = null; // the selected model's /info, once it has come
 
   constructor(onChange) {
     this.#onChange = onChange;
     byId("models").addEventListener("change", () => {
-      sessionStorage.setItem("model", this.selected.id);
+      this.#chosen = this.selected.id;
+      this.#reveal();
       this.info = null;
       onChange();
       this.refresh();
@@ -31,7 +46,7 @@ export class ModelList {
     clearTimeout(this.#timer);
     if (document.hidden) return;
     const poll = ++this.#polls; // a later poll makes this one's answers stale
-    let problem = "";
+    let failure = null;
     try {
       const { data } = await getJson("v1/models");
       if (poll !== this.#polls) return;
@@ -39,11 +54,13 @@ export class ModelList {
       const info = await getJson(`models/${this.selected.id}/info`);
       if (poll === this.#polls) this.info = info;
     } catch (error) {
-      problem = error.message;
+      failure = error;
     }
     if (poll !== this.#polls) return;
-    showProblem(byId("server-problem"), problem);
-    byId("models").classList.toggle("stale", Boolean(problem));
+    this.problem = failure?.message ?? "";
+    markKey(failure instanceof KeyProblem);
+    showProblem(byId("server-problem"), this.problem);
+    byId("models").classList.toggle("stale", Boolean(failure));
     this.#onChange();
     this.#timer = setTimeout(() => this.refresh(), POLL_MILLISECONDS);
   }
@@ -55,10 +72,17 @@ export class ModelList {
       this.#cards = new Map(names.map((name) => [name, new Card(name)]));
       byId("models").replaceChildren(...[...this.#cards.values()].map(({ root }) => root));
       const first = models.find((model) => model.default) ?? models[0];
-      (this.#cards.get(sessionStorage.getItem("model")) ?? this.#cards.get(first.id)).radio.checked = true;
+      (this.#cards.get(this.#chosen) ?? this.#cards.get(first.id)).radio.checked = true;
+      this.#resizes.disconnect();
+      for (const node of [byId("models"), ...byId("models").children]) this.#resizes.observe(node);
     }
-    this.#models = models;
+    this.#models = models.map((model) => withKnownFacts(model, this.#models.find(({ id }) => id === model.id)));
     for (const model of models) this.#cards.get(model.id).show(model);
+  }
+
+  // Scrolls the list to the selected card. Not on every poll, which would interrupt someone who looks at the others.
+  #reveal() {
+    this.#cards.get(this.selected?.id)?.root.scrollIntoView({ block: "nearest", inline: "nearest" });
   }
 }
 

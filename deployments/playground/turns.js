@@ -1,8 +1,9 @@
 // How a question and a reply look.
 import { preview } from "./attachments.js";
 import { element } from "./dom.js";
+import { isFollowing } from "./scrolling.js";
 
-export function question(text, attachments) {
+export function question({ text, attachments }) {
   const media = element("div", { className: "media" }, ...attachments.map((attachment) => preview(attachment)));
   return element("article", { className: "question", ariaLabel: "You" }, media, element("p", { className: "text" }, text));
 }
@@ -22,6 +23,9 @@ export class Reply {
   text = "";
   reasoning = "";
   calls = [];
+  #model;
+  #json; // a handler's reply, as text
+  #error;
   #started = performance.now();
   #first; // when the first token came
   #last;
@@ -32,14 +36,42 @@ export class Reply {
   #text = element("p", { className: "text answer" });
   #calls = element("div");
   #figures = element("footer");
+  #results; // the fieldset in which the results of tool calls are typed
 
   // `lead` is the prompt that a completion continues.
-  constructor(model, waiting, lead = "") {
+  constructor(model, lead) {
+    this.#model = model;
+    this.lead = lead;
     this.#thinking.append(element("summary", {}, "Thinking"), this.#reasoning);
     if (lead) this.#text.append(element("span", { className: "lead" }, lead));
-    this.#figures.append(waiting);
     const parts = [element("h3", {}, model), this.#thinking, this.#text, this.#calls, this.#figures];
     this.root = element("article", { className: "reply", ariaBusy: "true" }, ...parts);
+  }
+
+  // A reply that is still being written is saved as stopped, since leaving the page ends its request.
+  toJSON() {
+    const { lead, text, reasoning, calls } = this;
+    const figures = this.root.ariaBusy === "true" ? ["stopped"] : [...this.#figures.children].map((f) => f.textContent);
+    return { model: this.#model, lead, text, reasoning, calls, json: this.#json, error: this.#error, figures };
+  }
+
+  static restore({ model, lead, text, reasoning, calls, json, error, figures }) {
+    const reply = new Reply(model, lead);
+    reply.#write(text, reasoning, calls);
+    if (json !== undefined) reply.showJson(JSON.parse(json));
+    if (error === undefined) reply.finish();
+    else reply.fail(error);
+    reply.#setFigures(figures);
+    return reply;
+  }
+
+  // Thinking alone is no answer.
+  get answered() {
+    return this.#error === undefined && (this.text.trim() !== "" || this.calls.length > 0 || this.#json !== undefined);
+  }
+
+  showWait({ id, state }) {
+    this.#figures.append({ asleep: `Waking ${id}…`, loading: `Waiting for ${id} to load…` }[state] ?? "");
   }
 
   addEvent({ choices, usage }) {
@@ -52,20 +84,25 @@ export class Reply {
     }
     const [{ delta = {}, text = delta.content, finish_reason }] = choices;
     this.#finishReason = finish_reason ?? this.#finishReason;
-    if (delta.reasoning_content) {
-      this.reasoning += delta.reasoning_content;
-      this.#reasoning.append(delta.reasoning_content);
+    this.#write(text, delta.reasoning_content, delta.tool_calls ?? []);
+  }
+
+  #write(text, reasoning, calls) {
+    if (reasoning) {
+      this.reasoning += reasoning;
+      this.#reasoning.append(reasoning);
       this.#thinking.hidden = false;
     }
     if (text) {
       this.#text.append(this.text || this.#text.firstChild ? text : text.trimStart());
       this.text += text;
     }
-    for (const { index, ...call } of delta.tool_calls ?? []) this.#addCall(call); // a call arrives whole
+    for (const { index, ...call } of calls) this.#addCall(call); // a call arrives whole
   }
 
   showJson(value) {
-    this.#calls.append(element("pre", {}, JSON.stringify(value, null, 2)));
+    this.#json = JSON.stringify(value, null, 2);
+    this.#calls.append(element("pre", {}, this.#json));
   }
 
   #addCall(call) {
@@ -77,6 +114,19 @@ export class Reply {
 
   // Shows a field for each tool call, in which the user types the tool's result.
   askForResults(send) {
+    if (!this.calls.length) return;
+    this.#results ??= this.#addResultsForm(send);
+    this.#results.disabled = false;
+  }
+
+  // Locks those fields. `results` are the messages that were made from them, if they were sent.
+  closeResults(results = []) {
+    if (!this.#results) return;
+    this.#results.disabled = true;
+    results.forEach(({ content }, index) => (this.#results.elements[index].value = content));
+  }
+
+  #addResultsForm(send) {
     const inputs = this.calls.map(({ function: { name } }) =>
       element("input", { required: true, ariaLabel: `Result of ${name}`, placeholder: "What the tool returns" }),
     );
@@ -89,16 +139,21 @@ export class Reply {
       event.preventDefault();
       send(this.calls.map(({ id }, index) => ({ role: "tool", tool_call_id: id, content: inputs[index].value })));
     };
+    return form.firstChild;
   }
 
   finish(note) {
     this.root.ariaBusy = "false";
-    if (this.text || this.calls.length) this.#thinking.open = false;
-    if (this.#first === undefined && !note) note = duration(performance.now() - this.#started);
-    this.#showFigures(note ?? (this.#finishReason === "length" ? "cut off at max tokens" : undefined));
+    // A reader who has scrolled up may be reading the thinking.
+    if ((this.text || this.calls.length) && isFollowing()) this.#thinking.open = false;
+    if (!note && this.#finishReason === "length") note = "cut off at max tokens";
+    if (!note && !this.answered) note = "the answer was empty";
+    if (!note && this.#first === undefined) note = duration(performance.now() - this.#started);
+    this.#showFigures(note);
   }
 
   fail(message) {
+    this.#error = message;
     this.finish("failed");
     this.#figures.before(element("p", { className: "problem", role: "alert" }, message));
   }
@@ -116,6 +171,10 @@ export class Reply {
       figures.push(`${read} in${details?.cached_tokens ? ` (${details.cached_tokens} cached)` : ""}`, `${written} out`);
     }
     if (note) figures.push(note);
+    this.#setFigures(figures);
+  }
+
+  #setFigures(figures) {
     this.#figures.replaceChildren(...figures.map((figure) => element("span", {}, figure)));
   }
 }

@@ -1,10 +1,15 @@
 // What an empty conversation shows.
 import { byId, element, setText } from "./dom.js";
+import { whyFailed } from "./models.js";
 
 const WEATHER = {
   name: "get_weather",
   description: "Get the current weather in a city.",
   parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
+};
+const TOOL_SUGGESTION = {
+  prompt: "What is the weather in Lisbon?",
+  tools: JSON.stringify([{ type: "function", function: WEATHER }], null, 1),
 };
 
 const WELCOMES = {
@@ -14,7 +19,6 @@ const WELCOMES = {
     suggestions: [
       { prompt: "Why is the sky blue? Answer in two sentences." },
       { prompt: "Write a Python function that reverses a string." },
-      { prompt: "What is the weather in Lisbon?", tools: [{ type: "function", function: WEATHER }] },
     ],
   },
   vision: {
@@ -39,11 +43,40 @@ const WELCOMES = {
   },
 };
 
-export function showWelcome({ model: { family }, mode }, onSuggestion) {
-  const kind = { "chat vision": "vision", "completion seq2seq": "seq2seq" }[`${mode} ${family}`] ?? mode;
-  const { title, text, suggestions } = WELCOMES[kind];
+function welcomeFor({ model, mode, takesMedia }) {
+  if (model.state === "failed") return { title: "This model cannot answer", text: whyFailed(model), failed: true };
+  const kind = mode === "completion" && model.family === "seq2seq" ? "seq2seq" : mode;
+  const { title, text, suggestions } = WELCOMES[takesMedia ? "vision" : kind];
+  const state = {
+    asleep: "The model is asleep. Your first message wakes it, and takes longer.",
+    loading: `The model is loading${model.reason ? ` (${model.reason})` : ""}. A message waits for it.`,
+  }[model.state];
+  const withTool = mode === "chat" && model.capabilities.tools ? [TOOL_SUGGESTION] : [];
+  return { title, text, state, suggestions: [...suggestions, ...withTool] };
+}
+
+export function showWelcome(conversation, onSuggestion) {
+  byId("welcome").hidden = !conversation.isEmpty;
+  show(welcomeFor(conversation), onSuggestion);
+}
+
+// For a page that has not got the list of models.
+export function showNoModel(problem, needsKey) {
+  byId("welcome").hidden = !problem;
+  if (needsKey) show({ title: "Enter the API key", text: "The models appear once the server has accepted it." });
+  else show({ title: "No models to show", text: `${problem} This page keeps trying.` });
+}
+
+let listed = "";
+
+function show({ title, text, state = "", failed = false, suggestions = [] }, onSuggestion) {
   setText(byId("welcome-title"), title);
   setText(byId("welcome-text"), text);
+  setText(byId("welcome-state"), state);
+  byId("welcome-text").classList.toggle("problem", failed);
+  // Equal buttons are left alone, so that the keyboard's focus survives a poll.
+  if (listed === JSON.stringify(suggestions)) return;
+  listed = JSON.stringify(suggestions);
   const buttons = suggestions.map((suggestion) => {
     const button = element("button", { type: "button", onclick: () => onSuggestion(suggestion) }, suggestion.prompt);
     if (suggestion.tools) button.append(element("span", { className: "tag" }, "with a tool"));

@@ -2,6 +2,9 @@
 
 from tests.media.samples import as_base64
 
+KEY = "right-key"
+PHONE = {"width": 390, "height": 700}
+
 _HAND_OVER = """([how, name, type, content]) => {
     const transfer = new DataTransfer();
     transfer.items.add(new File([Uint8Array.from(atob(content), (c) => c.charCodeAt(0))], name, { type }));
@@ -30,3 +33,13 @@ def finished(reply):
 def hand_over(page, how, name, content_type, content):
     """`how` is "drop" or "paste"."""
     page.evaluate(_HAND_OVER, [how, name, content_type, as_base64(content)])
+
+
+def attach(page, name, content):
+    page.locator("#files").set_input_files({"name": name, "mimeType": "image/png", "buffer": content})
+    page.get_by_label(f"Remove {name}").wait_for()
+
+
+def poll(page):
+    """Makes the page read the models' states now, as it does when its tab is shown again."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

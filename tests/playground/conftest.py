@@ -2,11 +2,10 @@ import shutil
 
 import pytest
 
-from deployments.protocol import ModelInfo, ModelStatus
-from tests.api.scripted import MODELS, ScriptedBackend
+from tests.api.scripted import MODELS
+from tests.playground.actions import KEY
+from tests.playground.backend import PacedBackend
 from tests.support import local
-
-KEY = "right-key"
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +18,7 @@ def browser():
     expect.set_options(timeout=30_000)
     # For one module only: while Playwright lives, it owns this thread's event loop.
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-smooth-scrolling"])
 
 
 @pytest.fixture
@@ -32,7 +31,7 @@ def expect(browser):
 @pytest.fixture
 def open_page(browser):
     """Opens a server's playground. The test fails if a script raises, or if the page asks for anything elsewhere."""
-    context = browser.new_context(viewport={"width": 1280, "height": 760})
+    context = browser.new_context(viewport={"width": 1280, "height": 760}, has_touch=True)
     problems = []
 
     def open_page(url):
@@ -51,21 +50,20 @@ def open_page(browser):
 
 @pytest.fixture
 def backend():
-    backend = ScriptedBackend()
-    backend.close = lambda: None
-    ready = ModelStatus("ready", 1, info=ModelInfo("batched", has_chat_template=True))
-    backend.statuses = {"chat": ready, "eyes": ready}
-    return backend
+    return PacedBackend()
 
 
 @pytest.fixture
-def locked_page(open_page, backend, monkeypatch):
-    """The real API, which wants a key, over a backend that says what small models cannot be made to say."""
+def server(backend, monkeypatch):
+    """The URL of the real API, which wants a key, over a backend that says what small models cannot be made to say."""
     monkeypatch.setattr(local, "LocalBackend", lambda settings: backend)
     with local.serve_locally({"models": MODELS}, KEY) as url:
-        page = open_page(url)
-        yield page
-        page.close()
+        yield url
+
+
+@pytest.fixture
+def locked_page(server, open_page):
+    return open_page(server)
 
 
 @pytest.fixture
