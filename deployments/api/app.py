@@ -13,6 +13,7 @@ from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from deployments.api import info
+from deployments.api.anthropic import routes as anthropic
 from deployments.api.cors import Cors
 from deployments.api.error_replies import NoSuchRoute, WrongMethod
 from deployments.api.gateway import Gateway
@@ -32,6 +33,8 @@ MODEL_ROUTES: tuple[Route, ...] = (
     ("POST", "/v1/chat/completions", chat_completions),
     ("POST", "/v1/completions", completions),
     ("POST", "/v1/responses", responses),
+    ("POST", "/v1/messages", anthropic.messages),
+    ("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
     ("GET", "/v1/models", info.list_models),
     ("GET", "/v1/models/{id:path}", info.get_model),
     ("POST", "", huggingface.predict),

@@ -1,6 +1,7 @@
 """The request fields with which each dialect constrains a reply to a JSON schema or a regular expression."""
 
-from typing import Any, ClassVar, Literal
+import re
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 from pydantic_core import from_json
@@ -10,12 +11,16 @@ from deployments.protocol import Grammar
 from deployments.protocol.errors import InvalidRequest
 
 Schema = dict[str, Any] | str
+Choices = Annotated[list[str], Field(min_length=1)]
+
+# `re.escape` would also escape spaces and line ends, which not every dialect of regular expressions allows.
+REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
 class NamedSchema(BodyModel):
     ignored_keys: ClassVar = frozenset({"name", "description", "strict"})  # a schema is always enforced
 
-    schema_: Schema | None = Field(None, alias="schema")
+    schema_: Schema | None = Field(default=None, alias="schema")
 
 
 class Format(NamedSchema):
@@ -44,6 +49,52 @@ class Format(NamedSchema):
         if not isinstance(schema, dict):
             raise InvalidRequest(f"`{param}` needs a JSON schema, as an object.", param)
         return Grammar("json", schema)
+
+
+class StructuredOutputs(BodyModel):
+    """vLLM's way to constrain a reply."""
+
+    # JSON is never padded here, and there is only one grammar engine to fall back on.
+    ignored_keys: ClassVar = frozenset({"disable_fallback", "disable_any_whitespace"})
+    ignored_values: ClassVar = {"disable_additional_properties": (False,)}
+
+    json_: Schema | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Choices | None = None
+    json_object: bool = False
+
+
+class GuidedOptions(BodyModel):
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = Field(None, description="The same as `structured_outputs.json`.")
+    guided_regex: str | None = Field(None, description="The same as `structured_outputs.regex`.")
+    guided_choice: Choices | None = Field(None, description="The same as `structured_outputs.choice`.")
+
+    def choose_grammar(self, reply_format: Format | None, format_param: str) -> tuple[Grammar | None, str]:
+        """The request's one grammar, if it has one, and the field that gave it."""
+        structured = self.structured_outputs
+        formats = {
+            format_param: reply_format,
+            "guided_json": _format("json", self.guided_json),
+            "guided_regex": _format("regex", self.guided_regex),
+            "guided_choice": _format("regex", _one_of(self.guided_choice)),
+            "structured_outputs.json": _format("json", structured.json_),
+            "structured_outputs.regex": _format("regex", structured.regex),
+            "structured_outputs.choice": _format("regex", _one_of(structured.choice)),
+            "structured_outputs.json_object": Format(type="json_object") if structured.json_object else None,
+        }
+        given = [(grammar, param) for param, each in formats.items() if each and (grammar := each.to_grammar(param))]
+        if others := [param for grammar, param in given if grammar != given[0][0]]:
+            raise InvalidRequest(f"`{given[0][1]}` and `{others[0]}` both constrain the reply. Send one.", others[0])
+        return given[0] if given else (None, format_param)
+
+
+def _format(kind: Literal["json", "regex"], value: Schema | None) -> Format | None:
+    return None if value is None else Format(type=kind, value=value)
+
+
+def _one_of(choices: list[str] | None) -> str | None:
+    return None if choices is None else "|".join(REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in choices)
 
 
 def _parsed(schema: str) -> Any:

@@ -1,18 +1,17 @@
-"""Converts messages, media parts and tools, in all the formats that clients send, to a `Chat` and its media."""
+"""Converts messages and their media parts, in all the formats that clients send, to a `Chat` and its media."""
 
 import json
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.api import limits
-from deployments.api.body import validate
-from deployments.api.options import BodyModel
+from deployments.api.options import BodyModel, Returned
+from deployments.api.tools import Toolbox, numbered
 from deployments.config import Limits
 from deployments.protocol import Chat, MediaSource, Message
 from deployments.protocol.errors import InvalidRequest
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 PARTS_PER_MESSAGE = 8  # the limit on all parts together is this times `limits.messages`
 PART_TYPES = {
@@ -25,22 +24,18 @@ UNSUPPORTED_PART_KEYS = frozenset(
     {"min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"}
     | {"nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"}
 )
-
-
-class Returned(BodyModel):
-    """Base for objects that clients send back from earlier replies.
-
-    Unknown keys are ignored, since the client or another server may have added some.
-    """
-
-    model_config = ConfigDict(extra="ignore")
+# Where clients put an assistant's thinking: DeepSeek, vLLM, Ollama, LiteLLM and OpenRouter, in that order.
+THINKING_KEYS = ("reasoning_content", "reasoning", "thinking", "thinking_blocks", "reasoning_details")
+TEMPLATE_OPTIONS = ("continue_final_message", "add_generation_prompt", "documents")
 
 
 class Part(Returned):
     type: Literal["text", "image", "video"]
     text: str = ""
-    url: str | tuple[str, ...] = Field("", description="A URL, a data URI or base64; for a video, also its frames.")
-    fps: float | None = Field(None, gt=0)
+    url: str | tuple[str, ...] = Field(
+        default="", description="A URL, a data URI or base64; for a video, also its frames."
+    )
+    fps: float | None = Field(default=None, gt=0)
 
     @model_validator(mode="before")
     @classmethod
@@ -90,6 +85,14 @@ class PastCall(Returned):
     type: Literal["function"] = "function"
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, call: Any) -> Any:
+        if isinstance(call, dict) and isinstance(custom := call.get("custom"), dict):
+            function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
+            return {"id": call.get("id"), "function": function}
+        return call
+
 
 class ChatMessage(Returned):
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -99,6 +102,22 @@ class ChatMessage(Returned):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        if message.get("role") == "function":  # this and `function_call` are the older form of tool calls
+            return message | {"role": "tool", "content": message.get("content") or ""}
+        if message.get("role") != "assistant":
+            return message
+        message = _gather_thinking(message)
+        if message.get("function_call") and not message.get("tool_calls"):
+            message["tool_calls"] = [{"function": message["function_call"]}]
+        if not message.get("content") and isinstance(message.get("refusal"), str):
+            message["content"] = message["refusal"]
+        return message
+
     @model_validator(mode="after")
     def _needs_content(self) -> "ChatMessage":
         if self.content is None and self.role != "assistant":
@@ -106,41 +125,61 @@ class ChatMessage(Returned):
         return self
 
 
-class Function(Returned):
-    name: str = Field(min_length=1)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
+def _gather_thinking(message: dict[str, Any]) -> dict[str, Any]:
+    """A copy of an assistant's message with its thinking in `reasoning_content`, wherever the client had put it."""
+    message = dict(message)
+    places = [message.get(key) for key in THINKING_KEYS]
+    if isinstance(content := message.get("content"), list):
+        places.append([part for part in content if _is_thinking(part)])
+        message["content"] = [part for part in content if not _is_thinking(part)]
+    # Clients often repeat the same thinking under several keys, so only the first counts.
+    if thinking := next(filter(None, map(_thinking_text, places)), None):
+        message["reasoning_content"] = thinking
+    return message
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning", "redacted_thinking")
+
+
+def _thinking_text(value: Any) -> str:
+    """The text in a string, a block or a list of blocks. Encrypted thinking has none."""
+    if isinstance(value, list):
+        return "".join(map(_thinking_text, value))
+    if isinstance(value, dict):
+        return _thinking_text(next(filter(None, map(value.get, ("thinking", "reasoning", "text", "summary"))), None))
+    return value if isinstance(value, str) else ""
 
 
 class ChatOptions(BodyModel):
     tools: list[dict[str, Any]] = Field([], description="Functions, nested under `function` or flat.")
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    tool_choice: str | dict[str, Any] = Field("auto", description="`none`, `auto`, `required`, or one of the tools.")
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template: `enable_thinking`, say.")
+    continue_final_message: bool | None = Field(None, description="Go on with the last message, in the same turn.")
+    add_generation_prompt: bool | None = None
+    documents: list[dict[str, Any]] | None = Field(None, description="For a template that reads documents.")
 
     structured: ClassVar[bool] = True
 
-    def to_chat(self, messages: list[ChatMessage], effort: Effort | None = None) -> tuple[Chat, list[MediaSource]]:
-        tools = [_tool(tool, f"tools.{index}") for index, tool in enumerate(self.tools)]
-        names = [tool["function"]["name"] for tool in tools]
-        if len(set(names)) < len(names):
-            raise InvalidRequest("`tools`: two tools have the same name.", "tools")
-        choice, forced = self.tool_choice, None
-        if isinstance(choice, dict):
-            forced = _tool(choice, "tool_choice")["function"]["name"]
-            choice = "required"
-            if forced not in names:
-                raise InvalidRequest(f"`tool_choice` names '{forced}', which is not in `tools`.", "tool_choice")
-        if choice == "required" and not tools:
-            raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`.", "tool_choice")
-        thinking = {} if effort is None else {"enable_thinking": effort != "none", "reasoning_effort": effort}
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(numbered(self.tools, "tools"))
+
+    def template_arguments(self, **variables: Any) -> dict[str, Any]:
+        variables |= {name: getattr(self, name) for name in TEMPLATE_OPTIONS}
+        return {name: value for name, value in variables.items() if value is not None} | self.chat_template_kwargs
+
+    def to_chat(self, messages: list[ChatMessage], **variables: Any) -> tuple[Chat, list[MediaSource]]:
+        """`variables` are for the template. Those that are None stay unset."""
+        offer = self.toolbox.offer(self.tool_choice)
         chat = Chat(
             [_message(message) for message in messages],
-            tools,
-            choice,
-            forced,
+            offer.functions,
+            offer.choice,
+            offer.forced,
             self.parallel_tool_calls,
-            thinking | self.chat_template_kwargs,
+            self.template_arguments(**variables),
             self.structured,
         )
         parts = (part for message in messages if isinstance(message.content, list) for part in message.content)
@@ -152,19 +191,13 @@ def check_message_count(messages: Any, param: str, settings: Limits) -> None:
     if isinstance(messages, list):
         limits.check(settings, "messages", len(messages), "messages", param)
         lists = (value for message in messages if isinstance(message, dict) for value in message.values())
-        parts = sum(len(value) for value in lists if isinstance(value, list))
-        if parts > PARTS_PER_MESSAGE * settings.messages:
-            limit = f"{PARTS_PER_MESSAGE} times {settings.messages} (limits.messages)"
-            raise InvalidRequest(f"`{param}`: {parts} parts and tool calls, but the limit is {limit}.", param)
+        check_part_count(sum(len(value) for value in lists if isinstance(value, list)), param, settings)
 
 
-def _tool(tool: dict[str, Any], name: str) -> dict[str, Any]:
-    if tool.get("type") not in (None, "function"):
-        raise InvalidRequest(f"`{name}`: only the type 'function' is supported.", name)
-    function = tool.get("function") or {key: value for key, value in tool.items() if key != "type"}
-    validate(Function, function, f"{name}.function")
-    # The template prints the caller's own keys in the caller's order, as it would under transformers.
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+def check_part_count(parts: int, param: str, settings: Limits) -> None:
+    if parts > PARTS_PER_MESSAGE * settings.messages:
+        limit = f"{PARTS_PER_MESSAGE} times {settings.messages} (limits.messages)"
+        raise InvalidRequest(f"`{param}`: {parts} parts and tool calls, but the limit is {limit}.", param)
 
 
 def _message(message: ChatMessage) -> Message:

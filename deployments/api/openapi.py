@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from inspect import getdoc
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from deployments.api import info
+from deployments.api.anthropic import routes as anthropic
+from deployments.api.anthropic.request import MessagesBody
 from deployments.api.call import PLACEHOLDERS
-from deployments.api.error_replies import KINDS, dialect_of
+from deployments.api.error_replies import KINDS, Dialect, dialect_of
 from deployments.api.huggingface import routes as huggingface
 from deployments.api.huggingface.request import GenerateOptions
 from deployments.api.messages import ChatMessage
@@ -23,7 +25,12 @@ from deployments.config import Settings
 Route = tuple[str, str, Callable[..., Any]]
 QUESTION = "What is the capital of France?"
 OPENING = "one, two, three,"  # not a question: without its chat template, a chat model may reply with nothing
+ASK: Json = {"messages": [{"role": "user", "content": QUESTION}]}
 GREEDY = {"temperature": 0}
+KEY_HEADERS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
 
 
 class GenerateBody(GenerateOptions):
@@ -49,6 +56,23 @@ class OpenAiError(BaseModel):
     error: ErrorDetail
 
 
+class AnthropicErrorDetail(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicError(BaseModel):
+    type: Literal["error"]
+    error: AnthropicErrorDetail
+
+
+ERRORS: dict[Dialect, type[BaseModel]] = {
+    "Hugging Face": HuggingFaceError,
+    "OpenAI": OpenAiError,
+    "Anthropic": AnthropicError,
+}
+
+
 @dataclass(frozen=True)
 class Body:
     shape: type[BaseModel]
@@ -58,9 +82,11 @@ class Body:
 
 GENERATE = Body(GenerateBody, {"inputs": OPENING, "parameters": {"max_new_tokens": 8}})
 BODIES: dict[Callable[..., Any], Body] = {
-    chat_completions: Body(ChatBody, {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 20} | GREEDY),
+    chat_completions: Body(ChatBody, ASK | {"max_tokens": 20} | GREEDY),
     completions: Body(CompletionBody, {"prompt": OPENING, "max_tokens": 8} | GREEDY),
     responses: Body(ResponseBody, {"input": QUESTION, "max_output_tokens": 20} | GREEDY),
+    anthropic.messages: Body(MessagesBody, ASK | {"max_tokens": 20} | GREEDY),
+    anthropic.count_tokens: Body(MessagesBody, ASK, streams=False),
     huggingface.predict: GENERATE,
     huggingface.generate: GENERATE,
     huggingface.generate_stream: GENERATE,
@@ -75,9 +101,9 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
     for method, path, endpoint in routes:
         operation = _operation(path, endpoint, model)
         if has_key and endpoint is not info.health:
-            operation["security"] = [{"key": []}]
+            operation["security"] = [{name: []} for name in KEY_HEADERS]
         paths[path.replace(":path", "")] = {method.lower(): operation}
-    shapes: list[type[BaseModel]] = [HuggingFaceError, OpenAiError, *(body.shape for body in BODIES.values())]
+    shapes: list[type[BaseModel]] = [*ERRORS.values(), *(body.shape for body in BODIES.values())]
     _, schemas = models_json_schema([(shape, "validation") for shape in shapes], ref_template=_reference("{model}"))
     return {
         "openapi": "3.1.0",
@@ -87,7 +113,7 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
             "description": f"A request that names no model, or `{PLACEHOLDERS[0]}`, goes to the default model.",
         },
         "paths": paths,
-        "components": {"schemas": schemas["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "components": {"schemas": schemas["$defs"], "securitySchemes": KEY_HEADERS},
     }
 
 
@@ -102,13 +128,13 @@ def _example_model(settings: Settings) -> str:
 
 
 def _operation(path: str, endpoint: Callable[..., Any], model: str) -> Json:
-    openai = dialect_of(path) == "OpenAI"
+    dialect = dialect_of(path)
     summary, _, description = (getdoc(endpoint) or "").partition("\n\n")
-    error = _json(OpenAiError if openai else HuggingFaceError)
-    statuses = sorted({kind.openai_status if openai else kind.status for kind in KINDS.values()})
+    error = _json(ERRORS[dialect])
+    statuses = sorted({kind.status if dialect == "Hugging Face" else kind.openai_status for kind in KINDS.values()})
     replies: Json = {"application/json": {}}
     operation = {
-        "tags": [("OpenAI" if openai else "Hugging Face") + (", for one model" if "{name}" in path else "")],
+        "tags": [dialect + (", for one model" if "{name}" in path else "")],
         "summary": summary,
         "description": description,
         "parameters": [

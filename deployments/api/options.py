@@ -1,10 +1,15 @@
 """The generation parameters that the request bodies of all dialects share, with their aliases."""
 
-from typing import Any, ClassVar
+import sys
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from deployments.protocol.parameters import Count, Parameters, Positive, Stops
+
+Prompt = TypeVar("Prompt")
+
+FIT_THE_CONTEXT = sys.maxsize  # as a length to truncate a prompt to
 
 
 class BodyModel(BaseModel):
@@ -31,6 +36,15 @@ class BodyModel(BaseModel):
         }
 
 
+class Returned(BodyModel):
+    """Base for objects that clients send back from earlier replies.
+
+    Unknown keys are ignored, since the client or another server may have added some.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+
 class Options(BodyModel, Parameters):
     model: str | None = Field(None, description="A name or a Hub id. A name in the path wins.")
     stream: bool = False
@@ -53,3 +67,8 @@ class Options(BodyModel, Parameters):
         if self.stop_sequences and not self.stop:  # some clients send both, one of them empty
             values["stop"] = self.stop_sequences
         return Parameters(**values)
+
+
+def rows(prompts: list[Prompt], param: str) -> list[tuple[str, Prompt]]:
+    """Each prompt, after the name that an error gives it. In a list of several, that name includes its index."""
+    return [(f"{param}.{row}" if len(prompts) > 1 else param, prompt) for row, prompt in enumerate(prompts)]

@@ -243,7 +243,7 @@ def saying(*parts):
         ("chat/completions", {"messages": USER, "response_format": {"type": "json_schema"}}, "response_format"),
         ("chat/completions", {"messages": USER, "top_logprobs": 2}, "top_logprobs"),
         ("responses", {"input": "a", "previous_response_id": "r"}, "previous_response_id"),
-        ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "tools.0"),
+        ("responses", {"input": "a", "tools": [{"type": "local_shell"}]}, "tools.0"),
         ("responses", {"input": [{"type": "item_reference"}]}, "input.0.type"),
         ("responses", {"input": [{"type": "function_call_output", "output": "a"}]}, "input.0.call_id"),
     ],

@@ -1,6 +1,5 @@
 """Converts the request formats of the Inference API, TGI and hand-written handlers to one `Task`."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -12,16 +11,16 @@ from deployments.api.body import Binary, as_object, validate
 from deployments.api.call import Call
 from deployments.api.conventions import HUGGING_FACE
 from deployments.api.grammars import Format
+from deployments.api.markdown_images import raw_prompt, split_images
 from deployments.api.messages import ChatMessage, ChatOptions, Part, check_message_count
-from deployments.api.options import BodyModel, Options
-from deployments.config import Compat, ModelSettings
+from deployments.api.options import FIT_THE_CONTEXT, BodyModel, Options, rows
+from deployments.config import Compat, Limits, ModelSettings
 from deployments.protocol import Chat, MediaSource, Request
 from deployments.protocol.errors import InvalidRequest
 from deployments.protocol.parameters import Count, Penalty, Positive
 
 INPUT_KEYS = ("inputs", "prompt", "messages")
 SAMPLING_KEYS = ("temperature", "top_p", "top_k")
-FIT_THE_CONTEXT = sys.maxsize
 
 
 class GenerateOptions(Options, ChatOptions):
@@ -33,7 +32,6 @@ class GenerateOptions(Options, ChatOptions):
     ignored_values: ClassVar = {
         "watermark": (False, "false"),
         "clean_up_tokenization_spaces": (False, "false"),
-        "skip_special_tokens": (True, "true"),
         "output_scores": (False,),
         "num_beam_groups": (1,),
         "diversity_penalty": (0,),
@@ -51,6 +49,7 @@ class GenerateOptions(Options, ChatOptions):
         False, description="Cut the end of a prompt that does not fit the context."
     )
     add_special_tokens: bool = True
+    skip_special_tokens: bool = True
     grammar: Format | None = None
 
     @property
@@ -95,24 +94,25 @@ def read_task(call: Call, compat: Compat, stream: bool | None = None) -> Task:
     options = validate(GenerateOptions, fields if stream is None else fields | {"stream": stream})
 
     texts: list[str] = []
-    media: list[MediaSource] = []
-    prompts: list[str | Chat]
+    prompts: list[tuple[str | Chat, list[MediaSource]]]
     if isinstance(call.body, Binary):
-        chat, media = _about_binary(call.body, inputs, options)
-        prompts = [chat]
+        prompts = [_about_binary(call.body, inputs, options)]
     elif isinstance(inputs, list) and inputs and isinstance(inputs[0], dict):
         check_message_count(inputs, "inputs", call.settings.limits)
-        chat, media = options.to_chat(validate(Messages, {"inputs": inputs}).inputs)
-        prompts = [chat]
+        prompts = [options.to_chat(validate(Messages, {"inputs": inputs}).inputs)]
     else:
-        texts = _texts(inputs)
-        limits.check(call.settings.limits, "prompts", len(texts), "prompts", "inputs")
+        texts = _texts(inputs, call.settings.limits)
         # Tools and template variables work only through the chat template, so they turn a text into a chat.
-        wrap = compat.wrap_in_chat or options.tools or options.chat_template_kwargs or options.tool_choice != "auto"
-        prompts = [options.to_chat([ChatMessage(role="user", content=text)])[0] if wrap else text for text in texts]
+        wrap = compat.wrap_in_chat or options.tools or options.template_arguments() or options.tool_choice != "auto"
+        contents = (split_images(call, text, param) for param, text in rows(texts, "inputs"))
+        prompts = [
+            options.to_chat([ChatMessage(role="user", content=content)]) if wrap else raw_prompt(content)
+            for content in contents
+        ]
 
     _check_combinations(options, len(prompts), bool(texts))
-    return Task(texts, _requests(prompts, options, compat), [media] * len(prompts), options, compat)
+    requests = _requests([prompt for prompt, _ in prompts], options, compat)
+    return Task(texts, requests, [media for _, media in prompts], options, compat)
 
 
 def _flatten(body: dict[str, Any], query: QueryParams, model: ModelSettings, compat: Compat) -> dict[str, Any]:
@@ -152,14 +152,17 @@ def _from_dsp(kwargs: dict[str, Any], model: ModelSettings, sampling: Any = None
     return fields
 
 
-def _texts(inputs: Any) -> list[str]:
+def _texts(inputs: Any, settings: Limits) -> list[str]:
     if inputs is None:
         raise InvalidRequest("`inputs` (or `prompt`) is missing.", "inputs")
-    texts = inputs if isinstance(inputs, list) else [inputs]
-    if not all(isinstance(text, str) for text in texts):
-        raise InvalidRequest("`inputs` must be a string, a list of strings or a list of messages.", "inputs")
-    if not (texts and all(texts)):
-        raise InvalidRequest("`inputs` is empty.", "inputs")
+    texts = inputs if isinstance(inputs, list) and inputs else [inputs]
+    limits.check(settings, "prompts", len(texts), "prompts", "inputs")
+    for param, text in rows(texts, "inputs"):
+        if text in ("", []):
+            raise InvalidRequest(f"`{param}` is empty.", param)
+        if not isinstance(text, str):
+            others = "" if len(texts) > 1 else ", a list of strings or a list of messages"
+            raise InvalidRequest(f"`{param}` must be a string{others}.", param)
     return texts
 
 
@@ -201,6 +204,7 @@ def _requests(prompts: list[str | Chat], options: GenerateOptions, compat: Compa
             truncate=truncate,
             truncation_side=side,
             add_special_tokens=options.add_special_tokens,
+            skip_special_tokens=options.skip_special_tokens,
             reports_seed=options.detailed,
         )
         for prompt in prompts

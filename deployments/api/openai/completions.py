@@ -1,6 +1,7 @@
 """/v1/completions."""
 
 import codecs
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -8,33 +9,37 @@ from starlette.responses import Response
 
 from deployments.api import limits
 from deployments.api.body import as_object, validate
-from deployments.api.call import CurrentCall
+from deployments.api.call import Call, CurrentCall
 from deployments.api.choices import Choice, logprob
 from deployments.api.conventions import COMPLETIONS
-from deployments.api.grammars import Format
+from deployments.api.markdown_images import raw_prompt, split_images
 from deployments.api.openai.common import chunks, envelope, finish_reason, plain_reply, token_name
-from deployments.api.openai.options import OpenAiOptions
+from deployments.api.openai.options import ChoicesOptions
+from deployments.api.options import rows
 from deployments.api.wire import EventStream, Json
-from deployments.protocol import Request, Token
+from deployments.config import Limits
+from deployments.protocol import MediaSource, Request, Token
 from deployments.protocol.errors import InvalidRequest
 from deployments.protocol.parameters import LARGEST, Count
 
 Prompt = str | list[int]
 
 
-class CompletionBody(OpenAiOptions):
+class CompletionBody(ChoicesOptions):
     # Checked by `prompts`: pydantic would try each branch of the union on every one of a million token ids.
     prompt: Annotated[Any, Field(description="A text, a list of token ids, or a list of either.")]
     echo: bool = Field(False, description="Put the prompt, and its log-probabilities, before the reply.")
     logprobs: Count | None = Field(None, description="Report log-probabilities, with this many alternatives.")
     add_special_tokens: bool = True
-    response_format: Format | None = None
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, settings: Limits) -> list[Prompt]:
         prompt = self.prompt
         prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
-        if not all(isinstance(each, str) or _is_token_ids(each) for each in prompts):
-            raise InvalidRequest("`prompt` must be a text, a list of token ids, or a list of either.", "prompt")
+        limits.check(settings, "prompts", len(prompts), "prompts", "prompt")
+        for param, each in rows(prompts, "prompt"):
+            if not (isinstance(each, str) or _is_token_ids(each)):
+                others = "" if len(prompts) > 1 else ", or a list of either"
+                raise InvalidRequest(f"`{param}` must be a text or a list of token ids{others}.", param)
         return prompts
 
 
@@ -44,31 +49,26 @@ def _is_token_ids(prompt: Any) -> bool:
 
 async def completions(call: CurrentCall) -> Response:
     """Continue a text, or several."""
-    body = validate(CompletionBody, as_object(call.body))
-    prompts = body.prompts()
-    limits.check(call.settings.limits, "prompts", len(prompts), "prompts", "prompt")
-    parameters = body.to_parameters()
-    grammar = body.response_format.to_grammar("response_format") if body.response_format else None
-    requests = [
-        Request(
-            prompt,
-            parameters,
-            COMPLETIONS,
-            n=body.n,
-            stream=body.stream,
-            grammar=grammar,
-            logprobs=body.logprobs,
-            echo=body.echo,
-            add_special_tokens=body.add_special_tokens,
-        )
-        for prompt in prompts
-    ]
-    batches = call.generate_list(requests, [[] for _ in requests], "prompt")
+    body, prompts, requests, media = read_completion(call)
+    batches = call.generate_list(requests, media, "prompt")
     head = envelope(call, "cmpl-", "text_completion")
     writer = Writer(body, prompts)
     if body.stream:
         return EventStream(chunks(head, body, batches, lambda part: [writer.render(part)]))
     return await plain_reply(head, body, batches, writer.render)
+
+
+def read_completion(call: Call) -> tuple[CompletionBody, list[Prompt], list[Request], list[list[MediaSource]]]:
+    """The last three have an item for each prompt."""
+    body = validate(CompletionBody, as_object(call.body))
+    prompts = body.prompts(call.settings.limits)
+    fields = {"logprobs": body.logprobs, "echo": body.echo, "add_special_tokens": body.add_special_tokens}
+    shared = body.to_request("", COMPLETIONS, body.response_format, **fields)
+    read = [
+        (prompt, []) if isinstance(prompt, list) else raw_prompt(split_images(call, prompt, param))
+        for param, prompt in rows(prompts, "prompt")
+    ]
+    return body, prompts, [replace(shared, prompt=prompt) for prompt, _ in read], [media for _, media in read]
 
 
 class Writer:
@@ -82,7 +82,7 @@ class Writer:
     def render(self, part: Choice) -> Json:
         echoed = self._echo(part) if self.body.echo and part.index not in self.written else ""
         start = self.written.get(part.index, 0)
-        text = echoed + part.text
+        text = echoed + part.text + self.body.ending(part.finish)
         self.written[part.index] = start + len(text)
         return {
             "index": part.index,

@@ -1,11 +1,13 @@
 """Builds a response of the Responses API, and emits a stream event for each change to it."""
 
+import json
 from typing import Any
 
 from deployments.api import wire
 from deployments.api.choices import Choice
 from deployments.api.ids import new_id
 from deployments.api.openai.common import token_logprobs
+from deployments.api.tools import Toolbox, custom_input
 from deployments.api.wire import Json
 from deployments.protocol import Finish, ToolCall
 
@@ -13,10 +15,11 @@ from deployments.protocol import Finish, ToolCall
 class ResponseWriter:
     """A non-streaming reply is `response` after the last write, so it always equals the result of streaming."""
 
-    def __init__(self, head: Json, logprobs: bool) -> None:
+    def __init__(self, head: Json, toolbox: Toolbox, logprobs: bool) -> None:
         self.output: list[Json] = []
         self.response = head | {"status": "in_progress", "output": self.output}
         self.response |= dict.fromkeys(("error", "incomplete_details", "usage"))
+        self.toolbox = toolbox
         self.logprobs = logprobs
         self.part: Json | None = None  # the text that is being written, in the last item
         self.scored: list[Json] = []  # log-probabilities of the tokens whose text is still held back
@@ -80,11 +83,23 @@ class ResponseWriter:
 
     def _call(self, call: ToolCall) -> None:
         self.scored = []
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_id("call_"), "name": call.name}
-        self._open(item | {"arguments": ""})
-        self.output[-1]["arguments"] = call.arguments
-        self._emit("function_call_arguments.delta", **self._place(), delta=call.arguments)
-        self._emit("function_call_arguments.done", **self._place(), name=call.name, arguments=call.arguments)
+        tool = self.toolbox.called(call.name)
+        item = {"call_id": new_id("call_"), "name": tool.name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if tool.kind == "tool_search":
+            search = {"call_id": item["call_id"], "execution": "client", "arguments": json.loads(call.arguments)}
+            self._open({"id": new_id("tsc_"), "type": "tool_search_call"} | search)
+        elif tool.kind == "custom":
+            self._open({"id": new_id("ctc_"), "type": "custom_tool_call"} | item | {"input": ""})
+            text = self.output[-1]["input"] = custom_input(call.arguments)
+            self._emit("custom_tool_call_input.delta", **self._place(), delta=text)
+            self._emit("custom_tool_call_input.done", **self._place(), input=text)
+        else:
+            self._open({"id": new_id("fc_"), "type": "function_call"} | item | {"arguments": ""})
+            self.output[-1]["arguments"] = call.arguments
+            self._emit("function_call_arguments.delta", **self._place(), delta=call.arguments)
+            self._emit("function_call_arguments.done", **self._place(), name=tool.name, arguments=call.arguments)
         self._close("completed")
 
     def _open(self, item: Json) -> None:

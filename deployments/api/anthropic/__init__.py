@@ -1,0 +1,1 @@
+"""The dialect of Anthropic: its Messages API."""
