@@ -39,7 +39,7 @@ bench: bench-peers
 bench-peers: .venv/.bench build/llama/convert_hf_to_gguf.py
 
 soak: .venv/.dev
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak $(PARTS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
