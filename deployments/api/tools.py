@@ -1,6 +1,7 @@
 """Turns the tools of a request, of every type that clients send, into the plain functions that a model is shown."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -151,6 +152,11 @@ def numbered(tools: list[Json], path: str) -> Listed:
 
 def is_hosted(tool: Json) -> bool:
     return isinstance(kind := tool.get("type"), str) and kind.startswith(HOSTED_TYPES)
+
+
+def parse_arguments(arguments: str) -> Json:
+    """For replies that hold them as an object. A number too large for a float becomes a string."""
+    return json.loads(arguments, parse_float=lambda text: float(text) if math.isfinite(float(text)) else text)
 
 
 def custom_input(arguments: str) -> str:

@@ -14,7 +14,7 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 from deployments.api.app import ROUTES
 from deployments.api.huggingface.reply import Stripper
 from tests.api.damage import damage, seeded
-from tests.api.scripted import TOOLS, ScriptedBackend, connect, events, make_app, word
+from tests.api.scripted import TOOLS, WEATHER, ScriptedBackend, connect, events, make_app, word
 
 CALL = {"id": "c", "function": {"name": "weather", "arguments": {}}}
 MESSAGES = [
@@ -23,6 +23,24 @@ MESSAGES = [
 ]
 FORMAT = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
 ITEMS = [{"type": "reasoning", "summary": [{"text": "a"}]}, {"type": "function_call", "call_id": "c", "name": "w"}]
+AGENT_TOOLS = [{"type": "namespace", "name": "n", "description": "d", "tools": [WEATHER]}, {"type": "web_search"}]
+AGENT_ITEMS = [
+    {"type": "custom_tool_call", "call_id": "c", "name": "patch", "input": "a"},
+    {"type": "tool_search_output", "tools": [{"type": "custom", "name": "patch", "format": {"definition": "a"}}]},
+]
+ALLOWED = {"type": "allowed_tools", "mode": "required", "tools": [{"name": "weather"}]}
+OLDER_MESSAGES = [
+    {"role": "assistant", "function_call": {"name": "weather"}, "reasoning_details": [{"text": "a"}]},
+    {"role": "function", "name": "weather", "content": "a"},
+]
+IMAGE = {"type": "image", "source": {"type": "url", "url": "u"}}
+DOCUMENT = {"type": "document", "source": {"type": "content", "content": [IMAGE]}}
+USE = {"type": "tool_use", "id": "c", "name": "w", "input": {}}
+TURNS = [
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "", "signature": "modelyard:YQ=="}, USE]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [DOCUMENT]}]},
+]
+FORCED = {"tool_choice": {"type": "tool", "name": "w"}, "context_management": {"edits": [{"keep": "all"}]}}
 VALID = {
     "/models/eyes": {"inputs": MESSAGES, "tools": TOOLS, "parameters": {"grammar": FORMAT, "details": True}},
     "/models/eyes?stream=true": {"inputs": "a", "parameters": {"top_n_tokens": 1}},
@@ -31,6 +49,10 @@ VALID = {
     "/v1/completions": {"prompt": [[1], [2]], "echo": True, "logprobs": 1, "logit_bias": {"1": 1}},
     "/v1/chat/completions": {"model": "eyes", "messages": MESSAGES, "tools": TOOLS, "tool_choice": TOOLS[0]},
     "/v1/responses": {"model": "eyes", "input": MESSAGES + ITEMS, "text": {"format": FORMAT}, "tools": TOOLS},
+    "/v1/responses?agent": {"input": [*ITEMS, *AGENT_ITEMS], "tools": AGENT_TOOLS, "tool_choice": ALLOWED},
+    "/v1/chat/completions?older": {"messages": OLDER_MESSAGES, "functions": [WEATHER], "guided_choice": ["a"]},
+    "/v1/messages": {"model": "eyes", "messages": TURNS, "tools": [{"name": "w", "input_schema": {}}]} | FORCED,
+    "/v1/messages/count_tokens": {"model": "eyes", "messages": TURNS, "system": [{"type": "text", "text": "a"}]},
 }
 
 
@@ -90,6 +112,7 @@ def test_every_stream_adds_up_to_the_text(served, pieces, size):
     assert joined("/v1/completions", {"prompt": "a"}, lambda e: e["choices"][0]["text"]) == text
     assert joined("/v1/chat/completions", chat, lambda e: e["choices"][0]["delta"].get("content", "")) == text
     assert joined("/v1/responses", {"input": "a"}, lambda e: e.get("delta", "")) == text
+    assert joined("/v1/messages", chat, lambda e: e.get("delta", {}).get("text", "")) == text
     assert "".join(map(Stripper(started=False).push, pieces)) == text.strip()
 
 

@@ -1,6 +1,5 @@
 """Builds a message of Anthropic's API, and emits a stream event for each change to it."""
 
-import json
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +7,7 @@ from deployments.api import wire
 from deployments.api.anthropic.request import Task
 from deployments.api.anthropic.signatures import sign
 from deployments.api.ids import new_id
+from deployments.api.tools import parse_arguments
 from deployments.api.wire import Json
 from deployments.protocol import Event, Finish, ToolCall
 
@@ -57,7 +57,7 @@ class MessageWriter:
 
     def _call(self, call: ToolCall) -> None:
         self._start({"type": "tool_use", "id": new_id("toolu_"), "name": call.name, "input": {}})
-        self._content[-1]["input"] = json.loads(call.arguments)
+        self._content[-1]["input"] = parse_arguments(call.arguments)
         self._delta("input_json_delta", partial_json=call.arguments)
         self._emit("content_block_stop", index=len(self._content) - 1)
 

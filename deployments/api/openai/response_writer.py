@@ -1,13 +1,12 @@
 """Builds a response of the Responses API, and emits a stream event for each change to it."""
 
-import json
 from typing import Any
 
 from deployments.api import wire
 from deployments.api.choices import Choice
 from deployments.api.ids import new_id
 from deployments.api.openai.common import token_logprobs
-from deployments.api.tools import Toolbox, custom_input
+from deployments.api.tools import Toolbox, custom_input, parse_arguments
 from deployments.api.wire import Json
 from deployments.protocol import Finish, ToolCall
 
@@ -88,7 +87,7 @@ class ResponseWriter:
         if tool.namespace:
             item["namespace"] = tool.namespace
         if tool.kind == "tool_search":
-            search = {"call_id": item["call_id"], "execution": "client", "arguments": json.loads(call.arguments)}
+            search = {"call_id": item["call_id"], "execution": "client", "arguments": parse_arguments(call.arguments)}
             self._open({"id": new_id("tsc_"), "type": "tool_search_call"} | search)
         elif tool.kind == "custom":
             self._open({"id": new_id("ctc_"), "type": "custom_tool_call"} | item | {"input": ""})
