@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -10,7 +11,9 @@ from deployments.planning.machine import limit_spinning
 from deployments.planning.release import ModelRelease, Release
 from deployments.protocol import MediaSource, PreparedMedia
 from deployments.protocol.errors import ModelyardError
+from deployments.protocol.packed import unpack
 from deployments.serving.logs import log_through_serve
+from deployments.serving.memory import MemoryReturn
 from deployments.serving.metrics import PoolMetrics
 from deployments.serving.ports import listen_where_ray_does
 
@@ -27,6 +30,7 @@ class ImagePool:
         listen_where_ray_does()
         self._pipeline = MediaPipeline(release.settings)
         self._metrics = PoolMetrics()
+        self._memory = MemoryReturn()
         self._warming: asyncio.Task[None] | None = None
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
@@ -39,7 +43,9 @@ class ImagePool:
     async def prepare(self, model: ModelRelease, sources: list[MediaSource]) -> PreparedMedia | ModelyardError:
         start = time.monotonic()
         try:
-            media = await self._pipeline.prepare(_version(model), sources)
+            with self._memory.after_request():
+                sources = [replace(source, reference=unpack(source.reference)) for source in sources]
+                media = await self._pipeline.prepare(_version(model), sources)
         except ModelyardError as error:
             return error
         self._metrics.record(model.name, time.monotonic() - start, self._pipeline.hits, self._pipeline.misses)

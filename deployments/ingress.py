@@ -8,9 +8,11 @@ from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 
 from deployments.api import configure, create_app, drain
+from deployments.offload.relay import OffloadProcess, offload_heavy_requests
 from deployments.planning.release import Release
 from deployments.serving.backend import ServeBackend
 from deployments.serving.logs import log_through_serve
+from deployments.serving.memory import ReturningMemory
 from deployments.serving.monitor import Monitor
 from deployments.serving.ports import listen_where_ray_does
 from deployments.serving.startup import report_startup
@@ -25,6 +27,8 @@ class Ingress:
         self._monitor = Monitor(release)
         backend = ServeBackend(self._monitor)
         self._api = create_app(release.settings, backend, api_key, send_request_id=False)  # the proxy sends it
+        offload_heavy_requests(self._api, OffloadProcess())
+        self._api.add_middleware(ReturningMemory)
         self._startup = asyncio.create_task(report_startup(self._monitor, has_key=api_key is not None))
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -11,10 +11,11 @@ from typing import Annotated, Any
 
 import fastapi
 
-from deployments.api import body, limits
+from deployments.api import body, limits, weight
 from deployments.config import ModelSettings, Settings
-from deployments.protocol import Backend, Event, MediaSource, Request
+from deployments.protocol import Backend, Event, MediaSource, Request, Span
 from deployments.protocol.errors import InvalidRequest, ModelNotFound, ModelyardError, Unavailable
+from deployments.protocol.packed import unpack
 
 PLACEHOLDERS = ("tgi", "dummy")  # what clients send for a model when they were given only a URL
 Batches = AsyncGenerator[list[Event], None]
@@ -56,6 +57,7 @@ class Call:
         """Parsed JSON, or a `Binary`."""
         if self.http.headers.get("content-encoding", "identity").lower() != "identity":
             raise InvalidRequest("Compressed bodies are not read. Send the body with no Content-Encoding.")
+        self._offload_if(weight.is_heavy_body(self.http.state.body))
         return body.decode(self.http.state.body, self.http.headers.get("content-type", ""), self.settings.limits)
 
     @cached_property
@@ -72,6 +74,7 @@ class Call:
 
     def generate(self, request: Request, media: list[MediaSource]) -> Batches:
         self._check(request, media)
+        self._weigh([request])
         return self._run(replace(request, id=self.id), media, 0)
 
     def generate_list(self, requests: list[Request], media: list[list[MediaSource]], param: str) -> Batches:
@@ -82,11 +85,25 @@ class Call:
         if len(requests) == 1:
             return self.generate(requests[0], media[0])
         self._check(requests[0], [source for sources in media for source in sources])
+        self._weigh(requests)
         return self._run_list(requests, media, param)
 
     async def count_tokens(self, request: Request, media: list[MediaSource]) -> int:
         self._check(request, media)
         return await self.backend.count_tokens(self.model, replace(request, id=self.id), media)
+
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
+        self._offload_if(weight.is_heavy_text(text))
+        return unpack(await self.backend.tokenize(self.model, text, add_special_tokens))
+
+    def _weigh(self, requests: list[Request]) -> None:
+        model = self.settings.models[self.model]
+        self._offload_if(weight.is_heavy_reply(requests, self.http.state.body, model, self.settings.limits))
+
+    def _offload_if(self, is_heavy: bool) -> None:
+        """Only the ingress can offload. In the offload process itself, the route goes on."""
+        if is_heavy and getattr(self.http.state, "can_offload", False):
+            raise weight.Heavy
 
     def _check(self, request: Request, media: list[MediaSource]) -> None:
         self.refuse_handler()
@@ -107,7 +124,8 @@ class Call:
     async def _run(self, request: Request, media: list[MediaSource], index: int) -> Batches:
         finished = 0
         async with aclosing(self.backend.generate(self.model, request, media)) as batches:
-            async for batch in batches:
+            async for received in batches:
+                batch = unpack(received)
                 finished += sum(event.finish is not None for event in batch)
                 if batch:
                     yield [replace(e, choice=index * request.n + e.choice) for e in batch] if index else batch

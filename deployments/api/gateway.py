@@ -106,12 +106,13 @@ class Gateway:
         declared = request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > limit:
             raise refusal
-        body = bytearray()
+        chunks, size = [], 0
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > limit:
                 raise refusal
-        return bytes(body)
+        return b"".join(chunks)
 
 
 class Sender:
@@ -137,7 +138,7 @@ class Sender:
                 MutableHeaders(scope=message)["server-timing"] = timing
         else:
             self.ended = not message.get("more_body", False)
-        await self.send(message)
+        await wire.send_in_pieces(self.send, message)
 
     async def fail(self, error: ModelyardError, path: str) -> None:
         reply = failure(error, path)

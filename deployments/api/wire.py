@@ -1,14 +1,17 @@
 """Replies as bytes: JSON, and server-sent events."""
 
+import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 Json = dict[str, Any]
+
+PIECE_BYTES = 2**20
 
 
 def encode(value: Any, ascii_only: bool = False) -> bytes:
@@ -21,6 +24,20 @@ def event(value: Json, name: str | None = None) -> bytes:
     heading = f"event: {name}\n".encode() if name else b""
     # ASCII only, because clients split a stream with `splitlines`, which also breaks at U+2028 and U+0085.
     return heading + b"data: " + encode(value, ascii_only=True) + b"\n\n"
+
+
+def pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
+
+
+async def send_in_pieces(send: Send, message: Message) -> None:
+    """Splits a large write. Each process on its way copies it several times, and does nothing else meanwhile."""
+    if len(message.get("body", b"")) > PIECE_BYTES:
+        for piece in pieces(message["body"]):
+            await send({**message, "body": piece, "more_body": True})
+            await asyncio.sleep(0)
+        message = {**message, "body": b""}
+    await send(message)
 
 
 class JsonReply(JSONResponse):

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from deployments.families.base import Family
-from deployments.protocol import Event, Media, PreparedMedia, Request, Span
+from deployments.protocol import Batch, Event, Media, PreparedMedia, Request, Span
 from deployments.protocol.errors import ModelyardError, OtherVersion, ReplicaLost, Unavailable
+from deployments.protocol.events import to_batch
+from deployments.protocol.packed import Packed, pack, unpack
 
 if TYPE_CHECKING:
     from deployments.config import ModelSettings
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
     from deployments.worker.worker import Worker
 
 Prepared = dict[str, PreparedMedia]  # by the version of the model that they were prepared for
-Reply = tuple[str, list[Event]]  # with the version that gave them
+Reply = tuple[str, Batch]  # with the version that gave them
 
 
 class GenerativeModel(Family):
@@ -37,6 +40,7 @@ class GenerativeModel(Family):
         return max(1, 0.75 * model.max_batch)  # growing before the batch is full leaves the new replica time to load
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
+        from deployments.serving.memory import MemoryReturn
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "Worker":
@@ -48,35 +52,40 @@ class GenerativeModel(Family):
 
         self._name = release.name
         self._version = release.version
+        self._memory = MemoryReturn()
         self._worker = await start_replica(release.name, load)
         self._reporter = Reporter(release, self._worker.info, self._worker.load)
 
     async def stream(self, request: Request, prepared: Prepared) -> AsyncGenerator[Reply | ModelyardError, None]:
         try:
-            async with aclosing(self._generate(request, prepared)) as batches:
-                async for events in batches:
-                    yield self._version, events
+            with self._memory.after_request():
+                async with aclosing(self._generate(request, prepared)) as batches:
+                    async for events in batches:
+                        yield self._version, to_batch(events)
         except ModelyardError as error:
             yield error
 
     async def complete(self, request: Request, prepared: Prepared) -> Reply | ModelyardError:
         try:
-            async with aclosing(self._generate(request, prepared)) as batches:
-                return self._version, [event async for events in batches for event in events]
+            with self._memory.after_request():
+                async with aclosing(self._generate(request, prepared)) as batches:
+                    return self._version, to_batch([event async for events in batches for event in events])
         except ModelyardError as error:
             return error
 
-    async def tokenize(self, text: str, add_special_tokens: bool) -> list[Span] | ModelyardError:
+    async def tokenize(self, text: str, add_special_tokens: bool) -> Packed[list[Span]] | ModelyardError:
         try:
-            return await self._worker.tokenize(text, add_special_tokens)
+            with self._memory.after_request():
+                return pack(await self._worker.tokenize(text, add_special_tokens))
         except ModelyardError as error:
             return error
 
     async def count_tokens(self, request: Request, prepared: Prepared) -> int | ModelyardError:
         media: list[Media] = []
         try:
-            media = await self._take_media(request, prepared)
-            return await self._worker.count_tokens(request, media)
+            with self._memory.after_request():
+                media = await self._take_media(request, prepared)
+                return await self._worker.count_tokens(_unpacked(request), media)
         except ModelyardError as error:
             return error
         finally:
@@ -93,7 +102,7 @@ class GenerativeModel(Family):
     async def _generate(self, request: Request, prepared: Prepared) -> AsyncGenerator[list[Event], None]:
         media = await self._take_media(request, prepared)
         try:
-            async with aclosing(self._worker.generate(request, media)) as batches:
+            async with aclosing(self._worker.generate(_unpacked(request), media)) as batches:
                 async for events in batches:
                     yield events
         except Unavailable:
@@ -122,3 +131,7 @@ class GenerativeModel(Family):
         if hasattr(self, "_reporter"):  # Serve also calls this after a failed start
             self._reporter.close()
             await asyncio.to_thread(self._worker.close)
+
+
+def _unpacked(request: Request) -> Request:
+    return replace(request, prompt=unpack(request.prompt))

@@ -43,6 +43,7 @@ class HandlerModel(Family):
         return 2  # one call running and one waiting
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
+        from deployments.serving.memory import MemoryReturn
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         model = release.settings
@@ -60,6 +61,7 @@ class HandlerModel(Family):
             return Handler(folder), device
 
         self._name = release.name
+        self._memory = MemoryReturn()
         self._handler, device = await start_replica(release.name, load)
         self._reporter = Reporter(release, lambda: ModelInfo("handler", device=device), self._handler.load)
         logger.info("%s: ready", release.name)
@@ -74,7 +76,8 @@ class HandlerModel(Family):
             began = time.monotonic()
 
         try:
-            return await self._handler.call(call, limits, begin), time.monotonic() - began
+            with self._memory.after_request():
+                return await self._handler.call(call, limits, begin), time.monotonic() - began
         except ModelyardError as error:
             return error
 

@@ -1,7 +1,7 @@
 """What crosses processes: one request type on the way in, one event type on the way out, and typed errors."""
 
 from deployments.protocol.backend import Backend
-from deployments.protocol.events import Event, Finish, FinishReason, Span, Token, ToolCall
+from deployments.protocol.events import Batch, Event, Finish, FinishReason, Span, Token, ToolCall
 from deployments.protocol.requests import (
     Chat,
     Conventions,
@@ -19,6 +19,7 @@ from deployments.protocol.status import EngineLoad, ModelInfo, ModelStatus, Rele
 
 __all__ = [
     "Backend",
+    "Batch",
     "Chat",
     "Conventions",
     "EngineLoad",

@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from deployments.protocol.events import Event, Span
+from deployments.protocol.events import Batch, Span
+from deployments.protocol.packed import Packed
 from deployments.protocol.requests import HandlerCall, MediaSource, Request
 from deployments.protocol.status import ModelStatus
 
@@ -12,13 +13,13 @@ from deployments.protocol.status import ModelStatus
 class Backend(Protocol):
     """All that the API needs of the models. Failures are those of errors.py."""
 
-    def generate(self, model: str, request: Request, media: list[MediaSource]) -> AsyncGenerator[list[Event], None]:
+    def generate(self, model: str, request: Request, media: list[MediaSource]) -> AsyncGenerator[Batch, None]:
         """`media` is in the order of its parts in the messages. Closing the generator cancels the request."""
 
     def admit_list(self, model: str) -> AbstractAsyncContextManager[None]:
         """Holds one place in the model's queue for a whole list of prompts. `generate` then refuses none of them."""
 
-    async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]: ...
+    async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span] | Packed[list[Span]]: ...
 
     async def count_tokens(self, model: str, request: Request, media: list[MediaSource]) -> int:
         """The length of the prompt that `generate` would make, even if it is beyond the context."""

@@ -1,13 +1,26 @@
 """What a model sends back."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal
+
+from deployments.protocol.packed import Packed, pack
 
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
+PACKED_TOKENS = 256  # a batch with more tokens than this, alternatives included, travels packed
+
+
+class _QuickPickle:
+    """A reply may have millions of these, and a dataclass's own way to pickle its slots takes several times as long."""
+
+    __slots__ = ()
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple([getattr(self, name) for name in self.__match_args__])
 
 
 @dataclass(frozen=True, slots=True)
-class Token:
+class Token(_QuickPickle):
     id: int
     raw: bytes  # the token's own bytes, which may be part of a character
     special: bool
@@ -40,7 +53,7 @@ class Finish:
 
 
 @dataclass(frozen=True, slots=True)
-class Event:
+class Event(_QuickPickle):
     """One token of one choice, and whatever it released. A choice's events add up to its reply."""
 
     choice: int
@@ -65,3 +78,24 @@ class Span:
     text: str
     start: int
     stop: int
+
+
+Batch = list[Event] | Packed[list[Event]]  # the events of one message
+
+
+def to_batch(events: list[Event]) -> Batch:
+    """Packs many tokens. The outline then has what the ingress needs to time the reply and to resume it."""
+    tokens = [token for event in events for token in (*event.prompt, event.token) if token]
+    if len(tokens) + sum(len(token.alternatives) for token in tokens) <= PACKED_TOKENS:
+        return events
+    ended = {event.choice for event in events if event.finish}
+    needed = [event for event in events if event is events[0] or event.finish or event.choice not in ended]
+    return pack(events, outline=[_bare(event) for event in needed])
+
+
+def outline_of(batch: Batch) -> list[Event]:
+    return batch.outline if isinstance(batch, Packed) else batch
+
+
+def _bare(event: Event) -> Event:
+    return replace(event, token=event.token and replace(event.token, alternatives=()), prompt=())

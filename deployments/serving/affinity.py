@@ -2,11 +2,12 @@
 
 from collections.abc import Container, Hashable, Iterator, Sequence
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
 from deployments.protocol import Chat
+from deployments.protocol.packed import Packed
 
 Replica = TypeVar("Replica", bound=Hashable)
 
@@ -15,16 +16,31 @@ BLOCK_TOKENS = 64
 MAX_BLOCKS = 256
 REMEMBERED_HASHES = 50_000
 
+Prompt = str | list[int] | Chat
 
-def prefix_hashes(prompt: str | list[int] | Chat, media_digests: Sequence[bytes] = ()) -> list[int]:
+
+class MediaBlock(NamedTuple):
+    """A block that ends in an image or a video."""
+
+    text: str
+
+
+def prefix_blocks(prompt: Prompt | Packed[Prompt]) -> list[Hashable]:
+    """The start of a prompt, cut into blocks. A packed prompt has them as its outline."""
+    return prompt.outline if isinstance(prompt, Packed) else list(islice(_blocks(prompt), MAX_BLOCKS))
+
+
+def prefix_hashes(prompt: Prompt | Packed[Prompt], media_digests: Sequence[bytes] = ()) -> list[int]:
     """Chained hashes of the prompt's blocks. Two prompts share a hash only if they are equal up to that block."""
     hashes: list[int] = []
-    for block in islice(_blocks(prompt, iter(media_digests)), MAX_BLOCKS):
-        hashes.append(hash((hashes[-1] if hashes else 0, block)))
+    digests = iter(media_digests)
+    for block in prefix_blocks(prompt):
+        digest = next(digests, b"") if isinstance(block, MediaBlock) else None
+        hashes.append(hash((hashes[-1] if hashes else 0, block, digest)))
     return hashes
 
 
-def _blocks(prompt: str | list[int] | Chat, digests: Iterator[bytes]) -> Iterator[Hashable]:
+def _blocks(prompt: Prompt) -> Iterator[Hashable]:
     if not isinstance(prompt, Chat):
         size = BLOCK_CHARACTERS if isinstance(prompt, str) else BLOCK_TOKENS
         yield from (tuple(prompt[end - size : end]) for end in range(size, len(prompt) + 1, size))
@@ -38,7 +54,7 @@ def _blocks(prompt: str | list[int] | Chat, digests: Iterator[bytes]) -> Iterato
             yield from (text[start : start + BLOCK_CHARACTERS] for start in range(0, whole, BLOCK_CHARACTERS))
             text = text[whole:]
             if part["type"] != "text":
-                yield text, next(digests, b"")
+                yield MediaBlock(text)
                 text = ""
         # End a block after each user turn, however short, because the conversation's next request starts with that
         # turn. A short system prompt is common to all conversations, so it gets no block of its own.

@@ -8,8 +8,10 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, n
 from typing import Any, TypeVar
 
 from deployments.planning.release import Release
-from deployments.protocol import Event, HandlerCall, MediaSource, ModelStatus, Request, Span
+from deployments.protocol import Batch, HandlerCall, MediaSource, ModelStatus, Request, Span
 from deployments.protocol.errors import CallInterrupted, ModelNotFound, OutOfAttempts, ReplicaLost
+from deployments.protocol.events import outline_of
+from deployments.protocol.packed import Packed
 from deployments.protocol.trace import Record
 from deployments.serving.generation import Generation
 from deployments.serving.metrics import RequestMetrics
@@ -34,18 +36,16 @@ class ServeBackend:
     def _release(self) -> Release:
         return self._monitor.release
 
-    async def generate(
-        self, model: str, request: Request, media: list[MediaSource]
-    ) -> AsyncGenerator[list[Event], None]:
+    async def generate(self, model: str, request: Request, media: list[MediaSource]) -> AsyncGenerator[Batch, None]:
         remote = self._model(model)
         with self._metrics.observe(model) as record:
             images = self._remote("images") if media else None
             with closing(Generation(remote, images, self._monitor, request, media, record.timing)) as generation:
                 attempts = self._retry(model, generation.attempt, has_begun=lambda: generation.has_begun)
                 async with nullcontext() if request.list_id else self._admit(model), aclosing(attempts):
-                    async for events in attempts:
-                        record.finishes.extend(event.finish for event in events if event.finish)
-                        yield events
+                    async for batch in attempts:
+                        record.finishes.extend(event.finish for event in outline_of(batch) if event.finish)
+                        yield batch
 
     @asynccontextmanager
     async def admit_list(self, model: str) -> AsyncIterator[None]:
@@ -54,8 +54,8 @@ class ServeBackend:
                 await stack.enter_async_context(self._admit(model))
             yield
 
-    async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> list[Span]:
-        async def attempt() -> AsyncGenerator[list[Span], None]:
+    async def tokenize(self, model: str, text: str, add_special_tokens: bool) -> Packed[list[Span]]:
+        async def attempt() -> AsyncGenerator[Packed[list[Span]], None]:
             yield await self._model(model).call("tokenize", text, add_special_tokens)
 
         return await self._one_result(model, attempt)

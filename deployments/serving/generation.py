@@ -10,8 +10,9 @@ from typing import TypeVar
 from ray.exceptions import ObjectLostError
 
 from deployments.planning.release import ModelRelease
-from deployments.protocol import Event, MediaSource, PreparedMedia, Progress, Request
+from deployments.protocol import Batch, Event, MediaSource, PreparedMedia, Progress, Request
 from deployments.protocol.errors import OtherVersion, ReplicaLost, Unavailable
+from deployments.protocol.events import outline_of
 from deployments.protocol.trace import Timing
 from deployments.serving.monitor import Monitor
 from deployments.serving.remote import Remote
@@ -57,13 +58,13 @@ class Generation:
     def has_begun(self) -> bool:
         return self._version is not None
 
-    async def attempt(self) -> AsyncGenerator[list[Event], None]:
+    async def attempt(self) -> AsyncGenerator[Batch, None]:
         if not self._unfinished:  # the replica was lost after its last token
             return
         async with aclosing(self._with_media(self._replies)) as replies:
-            async for version, events in replies:
-                self._note(version, events)
-                yield events
+            async for version, batch in replies:
+                self._note(version, outline_of(batch))
+                yield batch
 
     def count_tokens(self) -> AsyncGenerator[int, None]:
         """An attempt that yields the prompt's length, and generates nothing."""
@@ -94,7 +95,7 @@ class Generation:
                 raise
         raise Unavailable(f"model '{self._model.name}' is changing its version too often to be given images")
 
-    async def _replies(self) -> AsyncGenerator[tuple[str, list[Event]], None]:
+    async def _replies(self) -> AsyncGenerator[tuple[str, Batch], None]:
         request = self._request
         if self._version is not None:
             request = replace(request, progress=Progress(self._version, self._unfinished))

@@ -24,6 +24,7 @@ from deployments.config import Limits
 from deployments.media.images import decode_image
 from deployments.protocol import EngineLoad, HandlerCall
 from deployments.protocol.errors import HandlerFailed, LoadFailed
+from deployments.protocol.packed import unpack
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class Handler:
         raise LoadFailed(f"{name}.py defines no class {ENTRY_POINTS[name]}")
 
     def _run(self, call: HandlerCall, limits: Limits, begin: Callable[[], None]) -> bytes:
-        body = call.body
+        body = unpack(call.body)
         if call.kind != "json":
             body = {"inputs": decode_image(body, limits) if call.kind == "image" else body}
         begin()

@@ -1,7 +1,6 @@
 """The Inference API's POST to a model's root, and TGI's /generate, /generate_stream and /tokenize."""
 
 import time
-from dataclasses import asdict
 from typing import ClassVar
 
 from starlette.responses import Response
@@ -70,8 +69,8 @@ async def tokenize(call: CurrentCall) -> Response:
     call.refuse_handler()
     body = validate(TokenizeBody, as_object(call.body))
     limits.check(call.settings.limits, "tokenize_characters", len(body.inputs), "characters", "inputs")
-    spans = await call.backend.tokenize(call.model, body.inputs, body.add_special_tokens)
-    return JsonReply([asdict(span) for span in spans])
+    spans = await call.tokenize(body.inputs, body.add_special_tokens)
+    return JsonReply([vars(span) for span in spans])
 
 
 def _generate(call: Call, task: Task) -> Batches:

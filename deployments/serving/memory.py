@@ -1,0 +1,61 @@
+"""Gives the memory of a large request back to the operating system once the request has ended.
+
+Two things would keep it. Tracebacks and Ray's calls leave reference cycles, and Python's collector counts objects
+rather than bytes, so it may not come to them for long. And glibc keeps freed memory for later use.
+"""
+
+import asyncio
+import ctypes
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.config import MEGABYTE
+
+GROWTH_BYTES = 4 * MEGABYTE
+DELAY_SECONDS = 2  # Ray still holds the reply when a request ends; this also bounds how often memory is returned
+
+
+class MemoryReturn:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._timer: asyncio.TimerHandle | None = None
+        self._again = False  # another request has ended since the timer was set
+
+    @contextmanager
+    def after_request(self) -> Iterator[None]:
+        """Wraps a request. One during which the process did not grow costs only two readings of its size."""
+        loop, before = asyncio.get_running_loop(), self._process.memory_info().rss
+        try:
+            yield
+        finally:
+            if self._process.memory_info().rss - before > GROWTH_BYTES and not loop.is_closed():
+                self._again = self._timer is not None
+                self._timer = self._timer or loop.call_later(DELAY_SECONDS, self._give_back)
+
+    def _give_back(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(DELAY_SECONDS, self._give_back) if self._again else None
+        self._again = False
+        gc.collect()
+        loop.run_in_executor(None, _trim)  # unlike the collector, it runs without the interpreter lock
+
+
+class ReturningMemory:
+    """The same as ASGI middleware."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+        self._memory = MemoryReturn()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._memory.after_request():
+            await self.app(scope, receive, send)
+
+
+def _trim() -> None:
+    with suppress(OSError, AttributeError):  # other C libraries have no such call
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
