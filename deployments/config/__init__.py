@@ -10,6 +10,7 @@ from deployments.config.settings import (
     ModelSettings,
     Settings,
     ToolFormat,
+    is_template,
     parse_settings,
 )
 
@@ -23,5 +24,6 @@ __all__ = [
     "ModelSettings",
     "Settings",
     "ToolFormat",
+    "is_template",
     "parse_settings",
 ]

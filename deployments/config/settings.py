@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     FamilyName = str
 else:
     FamilyName = Literal[tuple(FAMILIES)]
-ToolFormat = Literal["auto", "json", "xml", "llama3", "deepseek"]
+ToolFormat = Literal[
+    "auto", "json", "xml", "llama3", "deepseek", "invoke", "mistral", "gemma4", "glm", "kimi", "harmony"
+]
 MEGABYTE = 2**20
 
 
@@ -63,6 +65,15 @@ def _locate(source: str) -> str:
     except RuntimeError:
         raise ValueError(f"there is no home folder for '{source}'") from None
     return str(path.absolute()) if source.startswith(("~", ".")) or path.is_dir() else source
+
+
+def is_template(setting: str) -> bool:
+    """Whether a `chat_template` is the template itself, and not the path of its file."""
+    return "{{" in setting or "{%" in setting
+
+
+def _locate_template(setting: str) -> str:
+    return setting if is_template(setting) else _locate(setting if setting.startswith(("~", "/")) else f"./{setting}")
 
 
 def _unquote(value: Any) -> Any:
@@ -171,6 +182,7 @@ class ModelSettings(Section):
     quantize: Literal["int8"] | None = None
     processor: Annotated[dict[str, Any], AfterValidator(_unquote)] = {}
     task: Literal["text-generation", "summarization", "translation"] = "text-generation"
+    chat_template: Annotated[str, Field(min_length=1), AfterValidator(_locate_template)] | None = None
     tool_format: ToolFormat = "auto"
 
     gpus: float | None = Field(default=None, ge=0)

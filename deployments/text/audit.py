@@ -53,6 +53,8 @@ class Audit:
             self._media.update(part["type"] for part in content if part["type"] != "text")
             parts = [part | {"text": self._mark(meaning)} if part.get("text") else part for part in content]
             marked = message | {"content": parts}
+        if message.get("reasoning_content"):  # templates drop earlier thinking on purpose, so it gets no mark
+            marked["reasoning_content"] = "thinking"
         if "tool_calls" in message:
             marked["tool_calls"] = [self._mark_call(call) for call in message["tool_calls"]]
         return marked

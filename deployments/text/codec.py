@@ -1,23 +1,27 @@
 """The worker's single interface to text processing: prompts, grammars and the parsing of replies."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+import regex
 
 from deployments.config import ToolFormat
 from deployments.protocol import Chat, Media, Request, Span, Token
 from deployments.protocol.errors import InvalidRequest
-from deployments.text import thinking
-from deployments.text.calls import choose_format
-from deployments.text.calls.splitter import CallSplitter
+from deployments.text.calls import FORMATS
+from deployments.text.calls.drafts import Drafts
+from deployments.text.calls.splitter import CallSplitter, Expect
 from deployments.text.detokenizer import Detokenizer
 from deployments.text.grammar.constraint import Constraint
 from deployments.text.grammar.tokenizer import GrammarTokenizer
+from deployments.text.markers import Thinking
 from deployments.text.prompt import Prompt, PromptEncoder
 from deployments.text.reader import Reader
 from deployments.text.reply_format import Calling, ReplyFormat
 from deployments.text.stops import StopFilter
-from deployments.text.thinking import Thinking, ThinkingSplitter
+from deployments.text.thinking import ThinkingSplitter
 from deployments.text.vocabulary import Vocabulary
 
 
@@ -35,22 +39,29 @@ class TextCodec:
     ) -> None:
         self._encoder_decoder = encoder_decoder
         self._vocabulary = Vocabulary(tokenizer)
-        self._encoder = PromptEncoder(tokenizer, processor, self._vocabulary)
-        template = self._encoder.template.source
-        self._form = choose_format(tool_format, template)
-        self._thinks = thinking.OPEN in template or thinking.CLOSE in template
-        markers = (thinking.OPEN, thinking.CLOSE)
-        self._thinking_markers = self._vocabulary.spell(markers)
-        self._markers = self._vocabulary.spell(markers + (self._form.markers if self._form else ()))
-        self._grammar_tokenizer = GrammarTokenizer(tokenizer, self._vocabulary, self._markers, eos_ids)
+        self._encoder = PromptEncoder(tokenizer, processor, self._vocabulary, tool_format)
+        self.form = form = self._encoder.template.form
+        markers = self._encoder.template.markers
+
+        # Special tokens give no text, except those that are part of a marker: the reader has to see them.
+        def spelled(*texts: str) -> dict[int, bytes]:
+            return {
+                each: raw for each, raw in self._vocabulary.special_in(" ".join(texts)).items() if each not in eos_ids
+            }
+
+        self._thinking_tokens = spelled(markers.open, markers.close, markers.answer_open)
+        calls = [form.write([("f", {"a": "b"})] * 2), *form.other_markers] if form else []
+        self._marker_tokens = self._thinking_tokens | spelled(*calls)
+        self.markers = replace(markers, answer_close=self._visible_start(markers.answer_close))
+        self._grammar_tokenizer = GrammarTokenizer(tokenizer, self._vocabulary, self._marker_tokens, eos_ids)
         # The decoder of such a model was trained to start with a space. So a grammar requires that space, and the
         # reader removes it from the reply.
         self._first_space = encoder_decoder and self._vocabulary.drops_first_space
 
         self.vocab_size = self._vocabulary.size
-        self.has_chat_template = bool(template)
-        self.calls_tools = self._form is not None
-        self.thinks = self._thinks
+        self.has_chat_template = bool(self._encoder.template.source)
+        self.calls_tools = form is not None
+        self.thinks = markers.thinks
 
     def encode(self, request: Request, media: Sequence[Media] = (), context: int | None = None) -> Prompt:
         """`context` is used only to avoid tokenizing all of a huge text. The caller must check that the prompt fits."""
@@ -62,12 +73,19 @@ class TextCodec:
         reply = self._reply_format(request, prompt)
         if not reply.constrained:
             return None
-        param = "tools" if reply.answer is None else request.conventions.grammar_param
+
+        def compiled(reply: ReplyFormat) -> Constraint:
+            return Constraint.compile(reply.grammar(self._first_space), self._grammar_tokenizer, eos_ids)
+
+        if reply.calling:
+            with suppress(InvalidRequest):
+                return compiled(reply)
+            reply = replace(reply, calling=reply.calling.enforceable())
         try:
-            grammar = reply.grammar(self._first_space)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise InvalidRequest(f"the schema is malformed: {error}", param) from error
-        return Constraint.compile(grammar, self._grammar_tokenizer, eos_ids, param)
+            return compiled(reply)
+        except InvalidRequest as error:
+            param = "tools" if reply.answer is None else request.conventions.grammar_param
+            raise InvalidRequest(error.message, param) from error
 
     def reader(self, request: Request, prompt: Prompt, stop: tuple[str, ...]) -> Reader:
         reply = self._reply_format(request, prompt)
@@ -78,13 +96,17 @@ class TextCodec:
             spelled = self._grammar_tokenizer.spelled
             detokenizer = Detokenizer(vocabulary, spelled, (), self._first_space, tidy=None)
         else:
-            spelled = {} if chat is None else self._markers if chat.tools else self._thinking_markers
+            spelled = self._shown_tokens(request)
             context = prompt.token_ids if prompt.continued and not self._encoder_decoder else ()
             detokenizer = Detokenizer(vocabulary, spelled, context, vocabulary.drops_first_space, vocabulary.tidy)
         return Reader(
             detokenizer,
-            ThinkingSplitter(reply.thinking),
-            CallSplitter(calling.form, calling.tools, reply.expect) if calling else None,
+            ThinkingSplitter(
+                reply.markers, reply.thinking, one_message=reply.expect is not Expect.ANY or bool(reply.answer)
+            ),
+            # A grammar does not reach into the thinking, so under one a call there cannot count.
+            Drafts(calling.form, calling.tools) if calling and not reply.constrained else None,
+            CallSplitter(calling.form, calling.tools, reply.expect, reply.constrained) if calling else None,
             StopFilter(stop),
             stop_ids={
                 token_id: raw.decode()
@@ -100,10 +122,26 @@ class TextCodec:
     def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
         return self._encoder.tokenize(text, add_special_tokens)
 
+    def _shown_tokens(self, request: Request) -> dict[int, bytes]:
+        """The special tokens whose text the reader gets, where there is no grammar."""
+        chat = request.prompt
+        if not request.skip_special_tokens:
+            return {each: self._vocabulary.token(each).raw for each in self._vocabulary.special}
+        if not (isinstance(chat, Chat) and chat.templated):
+            return {}
+        return self._marker_tokens if chat.tools else self._thinking_tokens
+
+    def _visible_start(self, text: str) -> str:
+        """The text up to the first special token that the reader does not get to see."""
+        hidden = [raw for each, raw in self._vocabulary.special_in(text).items() if each not in self._thinking_tokens]
+        return text[: min((text.index(raw.decode()) for raw in hidden), default=len(text))].rstrip()
+
     def _reply_format(self, request: Request, prompt: Prompt) -> ReplyFormat:
         calling = self._calling(request.prompt) if isinstance(request.prompt, Chat) else None
-        reply = ReplyFormat(request.grammar, calling, prompt.thinking)
-        if reply.constrained and prompt.thinking is Thinking.POSSIBLE and not self._thinks:
+        if prompt.thinking is None:
+            return ReplyFormat(request.grammar, calling)
+        reply = ReplyFormat(request.grammar, calling, self.markers, prompt.thinking)
+        if reply.constrained and prompt.thinking is Thinking.POSSIBLE and not self.thinks:
             return replace(reply, thinking=Thinking.OVER)
         return reply
 
@@ -111,15 +149,22 @@ class TextCodec:
         required = chat.tool_choice == "required"
         if chat.tool_choice == "none" or not (chat.tools or required):
             return None
-        if self._form is None:
+        if self.form is None:
             if not (chat.structured or required):
                 return None
             raise InvalidRequest(
-                "this model's chat template shows no known form of tool call; its `tool_format` setting can name one",
+                "this model's chat template writes tool calls in no format that this server reads. Its `chat_template` "
+                "setting can replace the template, or `tool_format` can name one of: "
+                + ", ".join(each.name for each in FORMATS),
                 "tools",
             )
-        calling = Calling.of(chat, self._form)
+        calling = Calling.of(chat, self.form)
         if not calling.tools:
             wanted = f"the tool '{chat.forced_tool}'" if chat.forced_tool else "a tool"
             raise InvalidRequest(f"tool_choice asks for {wanted}, which `tools` does not have", "tool_choice")
+        for name in calling.tools:
+            if not regex.fullmatch(self.form.tool_name, name, regex.DOTALL):
+                raise InvalidRequest(
+                    f"this model cannot write the name '{name[:80]}'; use letters, digits, _ and -", "tools"
+                )
         return calling

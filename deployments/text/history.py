@@ -1,25 +1,43 @@
-"""Equivalent formats of one conversation, to try on a chat template.
+"""A conversation in one normal form, and the spellings of it to try on a chat template.
 
-Templates differ in the format that they expect, and few of them raise an error when they get another.
+Templates differ in the spelling that they expect, and few of them raise an error when they get another.
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import product
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count, product
 from typing import Any, Literal
 
 from deployments.protocol import Message
-from deployments.protocol.errors import InvalidRequest
 
 Part = dict[str, Any]
 ContentFormat = Literal["given", "parts", "string"]
 
 
-def arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """Yields the messages as given, then rearranged for templates that are stricter about their order."""
-    given = [_normalise(message) for message in messages]
-    merged = _merge_system(given)
-    return _distinct([given, merged, _split_calls(given), _split_calls(merged)])
+def normalise(messages: list[Message], call_id: Callable[[str, int], str | None]) -> list[Message]:
+    """Gives each call an id and a mapping of arguments, and each result the id and the name of its call.
+
+    `call_id` gives the id that the model expects for a call's name and index, or None to keep the caller's.
+    """
+    normal = []
+    indices = count()
+    unanswered: list[tuple[str | None, dict[str, Any]]] = []  # the caller's id for a call, and the call
+    for given in messages:
+        # Drop an empty `tool_calls`: templates test whether the key exists, not whether it holds a call.
+        message = {key: value for key, value in given.items() if value is not None and key != "tool_calls"}
+        message["content"] = given.get("content") or ""
+        if given["role"] == "developer":
+            message["role"] = "system"
+        if given.get("tool_calls"):
+            unanswered = [(call.get("id"), _normal_call(call, next(indices), call_id)) for call in given["tool_calls"]]
+            message["tool_calls"] = [call for _, call in unanswered]
+        if given["role"] == "tool":
+            wanted = given.get("tool_call_id")
+            if answered := next((each for each in unanswered if wanted in (None, each[0])), None):
+                unanswered.remove(answered)
+                message = {"name": answered[1]["function"]["name"]} | message | {"tool_call_id": answered[1]["id"]}
+        normal.append(message)
+    return normal
 
 
 def spellings(messages: list[Message], placeholders: Mapping[str, str]) -> Iterator[list[Message]]:
@@ -28,10 +46,14 @@ def spellings(messages: list[Message], placeholders: Mapping[str, str]) -> Itera
     The template of a model with `placeholders` for media usually accepts content as a list of parts.
     """
     formats: tuple[ContentFormat, ...] = ("given", "parts", "string") if placeholders else ("string", "parts")
-    return _distinct(
-        [_with_content(_arguments_as_text(message) if as_text else message, form, placeholders) for message in messages]
-        for as_text, form in product((False, True), formats)
-    )
+    seen = []
+    for as_text, form in product((False, True), formats):
+        spelled = [
+            _with_content(_arguments_as_text(each) if as_text else each, form, placeholders) for each in messages
+        ]
+        if spelled not in seen:
+            seen.append(spelled)
+            yield spelled
 
 
 def parts_of(message: Message) -> list[Part]:
@@ -45,35 +67,19 @@ def text_of(message: Message, placeholders: Mapping[str, str]) -> str:
     )
 
 
-def _distinct(conversations: Iterable[list[Message]]) -> Iterator[list[Message]]:
-    seen = []
-    for conversation in conversations:
-        if conversation not in seen:
-            seen.append(conversation)
-            yield conversation
-
-
-def _normalise(message: Message) -> Message:
-    # Drop an empty `tool_calls`: templates test whether the key exists, not whether it holds a call.
-    normal = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    normal["content"] = message.get("content") or ""
-    if message["role"] == "developer":
-        normal["role"] = "system"
-    if calls := message.get("tool_calls"):
-        normal["tool_calls"] = [_with_arguments({"type": "function"} | call, _read_arguments(call)) for call in calls]
-    return normal
+def _normal_call(call: dict[str, Any], index: int, call_id: Callable[[str, int], str | None]) -> dict[str, Any]:
+    identifier = call_id(call["function"]["name"], index) or call.get("id") or f"call{index:05}"
+    return _with_arguments({"type": "function"} | call | {"id": identifier}, _read_arguments(call))
 
 
 def _read_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
+    """Clients send back what a model wrote, even if it was cut off. Templates need a mapping, so that goes in one."""
+    given = call["function"].get("arguments") or {}
     try:
-        arguments = json.loads(arguments.strip() or "{}", strict=False) if isinstance(arguments, str) else arguments
+        arguments = json.loads(given.strip() or "{}", strict=False) if isinstance(given, str) else given
     except (ValueError, RecursionError):
-        arguments = ""
-    if not isinstance(arguments, dict | None):
-        name = call["function"]["name"]
-        raise InvalidRequest(f"the arguments of the earlier call to '{name}' are not a JSON object", "messages")
-    return arguments or {}
+        arguments = given
+    return (arguments or {}) if isinstance(arguments, dict | None) else {"malformed_arguments": given}
 
 
 def _with_arguments(call: dict[str, Any], arguments: dict[str, Any] | str) -> dict[str, Any]:
@@ -96,22 +102,3 @@ def _with_content(message: Message, form: ContentFormat, placeholders: Mapping[s
     if form == "parts":
         return message | {"content": parts_of(message) or [{"type": "text", "text": ""}]}
     return message
-
-
-def _merge_system(messages: list[Message]) -> list[Message]:
-    """Merges all system messages into one, at the start."""
-    system = [message for message in messages if message["role"] == "system"]
-    if not system or any(part["type"] != "text" for message in system for part in parts_of(message)):
-        return messages
-    merged = {"role": "system", "content": "\n\n".join(text_of(message, {}) for message in system)}
-    return [merged, *(message for message in messages if message["role"] != "system")]
-
-
-def _split_calls(messages: list[Message]) -> list[Message]:
-    """Puts an assistant's text and each of its tool calls in a separate message, as Llama 3's template requires."""
-    split = []
-    for message in messages:
-        if message["content"] or "tool_calls" not in message:
-            split.append({key: value for key, value in message.items() if key != "tool_calls"})
-        split += [message | {"content": "", "tool_calls": [call]} for call in message.get("tool_calls", ())]
-    return split

@@ -5,23 +5,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from deployments.config import ToolFormat
 from deployments.protocol import Chat, Media, Request, Span
 from deployments.protocol.errors import ContextTooLong, InvalidRequest
 from deployments.text.history import text_of
+from deployments.text.markers import Thinking
 from deployments.text.placeholders import Placeholders
 from deployments.text.template import ChatTemplate
-from deployments.text.thinking import Thinking, thinking_after
 from deployments.text.vocabulary import Vocabulary
 
 SURROGATE = re.compile("[\ud800-\udfff]")
-HUGE_CHARACTERS = 2**20
+HUGE_CHARACTERS = 2**16  # a longer text may be tokenized in part first
+# A tokenizer may fold any run of spaces into one token, so no excerpt proves such a text too long. Its length does.
+MOST_CHARACTERS, MOST_PER_TOKEN = 2**21, 64
 SEAM_TOKENS = 256  # near a cut, tokens may differ from those of the whole text
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
-    thinking: Thinking = Thinking.OVER
+    thinking: Thinking | None = None  # None: the reply is all text, markers included
     continued: bool = True  # the reply goes on from the prompt's last word, and is not a new turn
 
 
@@ -31,11 +34,11 @@ def well_formed(text: str) -> str:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, processor: Any | None, vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: Any, processor: Any | None, vocabulary: Vocabulary, tool_format: ToolFormat) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._placeholders = Placeholders(processor, vocabulary)
-        self.template = ChatTemplate(tokenizer, processor, self._placeholders.by_kind)
+        self.template = ChatTemplate(tokenizer, processor, self._placeholders.by_kind, tool_format)
 
         # A fast tokenizer changes its own state when a call's truncation or padding differs from the last call's, which
         # fails ("Already borrowed") if another thread is using it. These first calls turn both off permanently.
@@ -70,13 +73,15 @@ class PromptEncoder:
 
     def _encode_chat(self, chat: Chat, media: Sequence[Media], request: Request, context: int | None) -> Prompt:
         text = self.template.render(chat)
+        if not chat.templated:
+            return Prompt(self._encode_text(text, media, request, context, framed=request.add_special_tokens))
         continued = bool(chat.template_arguments.get("continue_final_message"))
         # As in transformers: a tokenizer's template writes every special token itself, while a processor's may not.
         bos = self._tokenizer.bos_token
         framed = not self.template.source or (self.template.from_processor and not (bos and text.startswith(bos)))
-        thinking = Thinking.OVER
+        thinking = None
         if chat.structured and self.template.source:
-            thinking = thinking_after(text, text_of(chat.messages[-1], {}) if continued else "")
+            thinking = self.template.markers.state_after(text, text_of(chat.messages[-1], {}) if continued else "")
         return Prompt(self._encode_text(text, media, request, context, framed), thinking, continued)
 
     def _encode_text(
@@ -85,7 +90,7 @@ class PromptEncoder:
         text, spans = self._placeholders.fill(well_formed(text), media)
         if request.truncate and not spans and request.truncate <= (context or request.truncate):
             text = self._excerpt_longer_than(request.truncate, text, request.truncation_side) or text
-        elif context and self._excerpt_longer_than(context, text, "right"):
+        elif context and self._is_far_too_long(text, context):
             raise ContextTooLong(
                 f"This model's maximum context length is {context} tokens. However, the prompt has more than that, "
                 f"in {len(text)} characters.",
@@ -101,6 +106,10 @@ class PromptEncoder:
             raise InvalidRequest("the prompt is empty, and this model has no token to start a text with", "prompt")
         return [self._tokenizer.bos_token_id]
 
+    def _is_far_too_long(self, text: str, context: int) -> bool:
+        most = max(MOST_CHARACTERS, MOST_PER_TOKEN * context)
+        return len(text) > most or self._excerpt_longer_than(context, text, "right") is not None
+
     def _excerpt_longer_than(self, count: int, text: str, cut_side: str) -> str | None:
         """Returns a prefix or suffix of a huge text with well over `count` tokens, or None if none is found.
 
@@ -108,7 +117,7 @@ class PromptEncoder:
         """
         bos = self._tokenizer.bos_token or ""
         opening = bos if text.startswith(bos) else ""  # truncation on the left must keep the BOS token
-        size = HUGE_CHARACTERS
+        size = max(HUGE_CHARACTERS, 6 * count)  # prose has about four characters to a token
         while size < len(text):
             part = opening + text[-size:] if cut_side == "left" else text[:size]
             if len(self._ids(part)) > count + SEAM_TOKENS:

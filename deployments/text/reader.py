@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from deployments.protocol import ToolCall
+from deployments.text.calls.drafts import Drafts
 from deployments.text.calls.splitter import CallSplitter
 from deployments.text.detokenizer import Detokenizer
 from deployments.text.stops import StopFilter
@@ -30,6 +31,7 @@ class Reader:
         self,
         detokenizer: Detokenizer,
         thinking: ThinkingSplitter,
+        drafts: Drafts | None,
         calls: CallSplitter | None,
         stops: StopFilter,
         stop_ids: Mapping[int, str],
@@ -37,6 +39,7 @@ class Reader:
     ) -> None:
         self._detokenizer = detokenizer
         self._thinking = thinking
+        self._drafts = drafts
         self._calls = calls
         self._stops = stops
         self._stop_ids = stop_ids
@@ -55,7 +58,7 @@ class Reader:
             self._stopped, self._stops.found = True, self._stop_ids[token_id]
             return Piece(piece.text, piece.reasoning, piece.calls, stopped=True)
         reasoning, answer = self._thinking.push(self._detokenizer.push(token_id))
-        return self._release(reasoning, self._split(answer))
+        return self._release(self._think(reasoning, answer), self._split(answer))
 
     def finish(self, cut_off: bool) -> Piece:
         """Releases what was held back. `cut_off` says that the length limit ended the reply."""
@@ -64,8 +67,21 @@ class Reader:
         reasoning, answer = self._thinking.push(self._detokenizer.finish(cut_off))
         held_reasoning, held_answer = self._thinking.finish()
         answer += held_answer
+        reasoning = self._think(reasoning + held_reasoning, answer)
         parts = self._split(answer) + (self._calls.finish(cut_off) if self._calls else [])
-        return self._release(reasoning + held_reasoning, parts, last=True)
+        if self._drafts:
+            thought, calls = (self._drafts.release(), []) if cut_off else self._drafts.finish()
+            reasoning += thought
+            parts = [*calls] if calls else parts
+        return self._release(reasoning, parts, last=True)
+
+    def _think(self, reasoning: str, answer: str) -> str:
+        if self._drafts:
+            reasoning = self._drafts.push(reasoning)
+            if answer.strip():
+                reasoning += self._drafts.release()
+                self._drafts = None
+        return reasoning
 
     def _split(self, answer: str) -> list[str | ToolCall]:
         return self._calls.push(answer) if self._calls else [answer]

@@ -1,15 +1,17 @@
 """What a reply may consist of, given the request's response format, tools and thinking, and the grammar for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deployments.protocol import Chat, Grammar
-from deployments.text import thinking
+from deployments.protocol.errors import InvalidRequest
 from deployments.text.calls.base import CallFormat, Tools
 from deployments.text.calls.splitter import Expect
+from deployments.text.grammar.constraint import check_grammar
 from deployments.text.grammar.lark import Lark, either, literal, without
 from deployments.text.grammar.schema import Schema
+from deployments.text.grammar.simplify import outline, simplify
+from deployments.text.markers import PLAIN, Markers, Thinking
 from deployments.text.prompt import well_formed
-from deployments.text.thinking import Thinking
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class Calling:
     form: CallFormat
     tools: Tools
     required: bool
-    strict: bool  # a call is optional, but must fit its schema
+    strict: frozenset[str]  # the tools whose calls must fit their schemas, even where a call is optional
     parallel: bool
 
     @classmethod
@@ -29,9 +31,24 @@ class Calling:
             form,
             {each["name"]: _parameters(each.get("parameters")) for each in functions},
             required=chat.tool_choice == "required",
-            strict=any(each.get("strict") for each in functions),
+            strict=frozenset(each["name"] for each in functions if each.get("strict")),
             parallel=chat.parallel_tool_calls and chat.forced_tool is None,
         )
+
+    def enforceable(self) -> "Calling":
+        """Tries each tool's schema alone, and raises for one that makes no grammar, with the tool's name.
+
+        A tool that is not strict, beside one that is, was never meant to be enforced. It keeps only its outline.
+        """
+        tools = dict(self.tools)
+        for name, schema in self.tools.items():
+            try:
+                check_grammar(ReplyFormat(None, replace(self, tools={name: schema})).grammar(first_space=False))
+            except InvalidRequest as error:
+                if name in self.strict or not self.strict:
+                    raise InvalidRequest(f"tool '{name}': {error}", "tools") from error
+                tools[name] = outline(schema)
+        return replace(self, tools=tools)
 
 
 def _parameters(schema: Schema | None) -> Schema:
@@ -46,7 +63,8 @@ class ReplyFormat:
 
     answer: Grammar | None
     calling: Calling | None
-    thinking: Thinking
+    markers: Markers = PLAIN
+    thinking: Thinking = Thinking.ANSWERING
 
     @property
     def constrained(self) -> bool:
@@ -59,22 +77,31 @@ class ReplyFormat:
         return Expect.EITHER if self.answer else Expect.ANY
 
     def grammar(self, first_space: bool) -> str:
-        lark = Lark()
+        lark, markers = Lark(), self.markers
         start = [literal(" ")] if first_space else []
-        if self.thinking is not Thinking.OVER:
-            rest = f"{lark.through(thinking.CLOSE)} {literal(thinking.GAP)}"
-            start.append(rest if self.thinking is Thinking.OPEN else f"({literal(thinking.OPEN)} {rest})?")
-        return well_formed(lark.text(" ".join([*start, self._body(lark)])))
+        if self.thinking in (Thinking.POSSIBLE, Thinking.OPEN):
+            rest = f"{lark.through(markers.close)} {literal(markers.gap)}?"
+            start.append(rest if self.thinking is Thinking.OPEN else f"({literal(markers.open.rstrip())} {rest})?")
+        try:
+            # Where either of two markers may come, forcing would have the model spell their common start in pieces,
+            # although each is one token.
+            return well_formed(lark.text(" ".join([*start, self._body(lark)]), forcing=self.calling is None))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InvalidRequest(f"the schema is malformed: {error}") from error
 
     def _body(self, lark: Lark) -> str:
         options = []
         if self.calling:
-            lead = self.calling.form.lead
-            calls = lark.rule(self.calling.form.grammar(lark, self.calling.tools, self.calling.parallel))
+            form = self.calling.form
+            tools = {name: simplify(schema) for name, schema in self.calling.tools.items()}
+            calls = lark.rule(form.grammar(lark, tools, self.calling.parallel))
             if self.expect is Expect.ANY:
-                return either([f"{lark.through(lead)} {calls}", lark.terminal(without(lead))])
-            options.append(f"{literal(lead)} {calls}")
+                return either([f"{lark.through(form.trigger)} {calls}", lark.terminal(without(form.trigger))])
+            options.append(f"{literal(form.lead)} {calls}")
         if self.answer and self.expect is not Expect.CALLS:
             value = self.answer.value
-            options.append(lark.regex(value) if isinstance(value, str) else lark.json(value))
+            opening = "" if self.thinking is Thinking.ANSWERING else self.markers.answer_open
+            options.append(
+                f"{literal(opening)}? {lark.regex(value) if isinstance(value, str) else lark.json(simplify(value))}"
+            )
         return either(options)

@@ -43,6 +43,11 @@ class Vocabulary:
     def join(self, token_ids: Iterable[int]) -> bytes:
         return b"".join(self.raw[token_id] for token_id in token_ids)
 
+    def special_in(self, text: str) -> dict[int, bytes]:
+        """The id and the bytes of each special token that occurs in the text."""
+        encoded = text.encode()
+        return {each: raw for each in self.special if each < self.size and (raw := self.raw[each]) and raw in encoded}
+
     def spell(self, markers: Iterable[str]) -> dict[int, bytes]:
         """The id and the bytes of each marker that is one token."""
         return {self.ids[marker]: marker.encode() for marker in markers if marker in self.ids}

@@ -1,16 +1,19 @@
 """Tokenizers and templates of every kind that the text code must serve, and ways to read a reply through them."""
 
+import json
 import random
+import re
 import string
 from functools import cache
 
 import numpy as np
 import transformers
+from tokenizers import Tokenizer
 
 from deployments.protocol import Chat, Request
-from deployments.text.calls import FORMATS
 from deployments.text.codec import TextCodec
 from deployments.text.reader import Piece
+from tests.text.templates import TEMPLATES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
@@ -19,15 +22,10 @@ USER = {"role": "user", "content": "Hello"}
 
 TURNS = """{{ tools | tojson if tools }}
 {%- for turn in messages %}<|im_start|>{{ turn.role + ': ' + turn.content }}{% endfor %}<|im_start|>assistant: """
-THINKS = (
-    "{% if enable_thinking is defined %}{{ '<think>\n' if enable_thinking else '<think>\n\n</think>\n\n' }}{% endif %}"
+# What real tokenizers have as single tokens.
+MARKERS = re.compile(
+    r"<\|[a-z_\"]+\|?>|<[a-z_]+\|>|<｜tool.*?｜>|｜DSML｜|\[/?[A-Z_]+\]|</?(?:think|tool_call|arg_\w+)>"
 )
-SIGNS = {
-    "json": "<tool_call>",
-    "xml": "<tool_call><function=NAME><parameter=KEY>",
-    "llama3": "ipython",
-    "deepseek": "<｜tool▁call▁begin｜> ```json",
-}
 
 
 def sentencepiece():
@@ -40,8 +38,26 @@ def sentencepiece():
 
 
 @cache
+def _first_merges(count):
+    backend = json.loads(tokenizer_of(SMOL).backend_tokenizer.to_str())
+    model = backend["model"]
+    model["merges"] = model["merges"][:count]
+    kept = {"".join(pair) for pair in model["merges"]} | {token["content"] for token in backend["added_tokens"]}
+    names = sorted((name for name in model["vocab"] if len(name) == 1 or name in kept), key=model["vocab"].get)
+    model["vocab"] = {name: index for index, name in enumerate(names)}
+    return json.dumps(backend)
+
+
+def small_bpe():
+    """SmolLM2's tokenizer with only its commonest tokens, which makes a codec ten times quicker to build."""
+    return transformers.TokenizersBackend(
+        tokenizer_object=Tokenizer.from_str(_first_merges(3000)), eos_token="<|im_end|>"
+    )
+
+
+@cache
 def tokenizer_of(name):
-    """A repository's tokenizer, one of the three below, or SmolLM2's for a call format ("xml", "xml special")."""
+    """A repository's tokenizer, one of the three below, or one with a name from TEMPLATES ("xml", "xml special")."""
     if name == "sentencepiece":
         return sentencepiece()
     if name == "bytes":
@@ -51,11 +67,10 @@ def tokenizer_of(name):
     if "/" in name:
         return transformers.AutoTokenizer.from_pretrained(name)
     form, _, special = name.partition(" ")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    tokenizer.chat_template = "{# " + SIGNS[form] + " #}" + TURNS + THINKS
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL) if form in ("json", "xml") else small_bpe()
+    tokenizer.chat_template = TEMPLATES[form]
     if special:
-        markers = next(each.markers for each in FORMATS if each.name == form)
-        tokenizer.add_tokens([*markers, "<think>", "</think>"], special_tokens=True)
+        tokenizer.add_tokens([*sorted(set(MARKERS.findall(TEMPLATES[form]))), "<|python_tag|>", "<|constrain|>"], True)
     return tokenizer
 
 

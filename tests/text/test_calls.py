@@ -1,4 +1,6 @@
 import json
+import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -6,33 +8,57 @@ from hypothesis import strategies as st
 
 from deployments.protocol import ToolCall
 from deployments.protocol.errors import InvalidRequest
-from deployments.text.calls import choose_format
-from tests.text.models import GRANITE, SMOL, TURNS, build, chat, ids_of, pieces_of, read, sentencepiece, tool
+from deployments.text.calls import FORMATS
+from tests.text.models import (
+    GRANITE,
+    SMOL,
+    TURNS,
+    USER,
+    build,
+    chat,
+    codec_of,
+    ids_of,
+    permits,
+    pieces_of,
+    read,
+    sentencepiece,
+    tokenizer_of,
+    tool,
+)
+from tests.text.templates import TEMPLATES
 
 TOOLS = [tool("write", {"text": {"type": "string"}, "count": {"type": "integer"}}), tool("wait", {})]
 CALLS = [("write", {"text": '    世 "}" </tool_call>\n', "count": 3}), ("wait", {})]
-NAMES = [form + special for form in ("json", "xml", "llama3", "deepseek") for special in ("", " special")]
+# Harmony's markers are special tokens in every model that has them.
+NAMES = [form + special for form in TEMPLATES for special in ("", " special") if form + special != "harmony"]
 every_form = pytest.mark.parametrize("name", [*NAMES, GRANITE])
+NEXT_MESSAGE = "<|end|><|start|>assistant"
 
 
 def written(name, calls):
-    """The calls as a model of that form writes them."""
+    """The calls as a model of that form writes them, which is how its template does."""
     form = "json" if name == GRANITE else name.split()[0]
-    texts = []
+    if form == "harmony":
+        head = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
+        return NEXT_MESSAGE.join(head.format(each) + json.dumps(values, ensure_ascii=False) for each, values in calls)
+    made = []
     for function, arguments in calls:
-        dumped = json.dumps(arguments, ensure_ascii=False)
-        parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-        spellings = {
-            "json": f'<tool_call>\n{{"name": "{function}", "arguments": {dumped}}}\n</tool_call>',
-            "xml": f"<tool_call>\n<function={function}>\n{parameters}</function>\n</tool_call>",
-            "llama3": f'{{"name": "{function}", "parameters": {dumped}}}',
-            "deepseek": (
-                f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{function}\n```json\n{dumped}\n```<｜tool▁call▁end｜>"
-            ),
-        }
-        texts.append(spellings[form])
-    text = ("; " if form == "llama3" else "\n").join(texts)
-    return f"<｜tool▁calls▁begin｜>{text}<｜tool▁calls▁end｜>" if form == "deepseek" and calls else text
+        spelled = json.dumps(arguments, ensure_ascii=False) if form.startswith("deepseek") else arguments
+        identifier = f"functions.{function}:0" if form == "kimi" else "abcdefghi"
+        made.append({"id": identifier, "function": {"name": function, "arguments": spelled}})
+    turns = [USER, {"role": "assistant", "content": "", "tool_calls": made}]
+    text = tokenizer_of(form).apply_chat_template(turns, tokenize=False)
+    return text.partition("assistant: ")[2].removesuffix("<|im_end|>")
+
+
+def said(name, text):
+    """The text as a model writes it before a call."""
+    return f"<|channel|>commentary<|message|>{text}{NEXT_MESSAGE}" if name.startswith("harmony") else text
+
+
+def test_every_format_has_a_template_here_and_is_found_in_it():
+    assert {name: codec_of(name).form.name for name in TEMPLATES} == {name: name.split("-")[0] for name in TEMPLATES}
+    assert {name.split("-")[0] for name in TEMPLATES} == {form.name for form in FORMATS}
 
 
 def made(piece):
@@ -41,7 +67,7 @@ def made(piece):
 
 @every_form
 def test_calls_are_parted_from_the_text(name):
-    piece = read(name, chat(tools=TOOLS), "One moment.\n\n" + written(name, CALLS) + "\n")
+    piece = read(name, chat(tools=TOOLS), said(name, "One moment.\n\n") + written(name, CALLS) + "\n")
     assert (piece.text, made(piece)) == ("One moment.", CALLS)
 
 
@@ -54,14 +80,15 @@ def test_text_without_a_call_is_untouched(name):
 
 @every_form
 def test_the_limit_swept_through_the_calls_breaks_none(name):
-    token_ids = ids_of(name, "Sure.\n", written(name, CALLS))
+    token_ids = ids_of(name, said(name, "Sure.\n"), written(name, CALLS))
+    gap = re.match(r"\n*", written(name, CALLS))[0]
     counts = set()
     for limit in range(len(token_ids) + 1):
         piece = read(name, chat(tools=TOOLS), token_ids[:limit], cut_off=True)
-        assert "Sure.\n".startswith(piece.text)
+        assert ("Sure.\n" + gap).startswith(piece.text)
         assert made(piece) == CALLS[: len(piece.calls)]
         counts.add(len(piece.calls))
-    assert counts == {0, 1, 2}
+    assert counts == ({0, 2} if "list" in name else {0, 1, 2})
 
 
 @every_form
@@ -75,24 +102,41 @@ def test_stops_do_not_cut_a_call(name):
     assert made(read(name, chat(tools=TOOLS), written(name, CALLS), stop=("count",))) == CALLS
 
 
-@every_form
+@pytest.mark.parametrize("name", [*(name for name in NAMES if "harmony" not in name), GRANITE])
 def test_no_call_is_read_when_none_is_allowed(name):
     piece = read(name, chat(tools=TOOLS, tool_choice="none"), written(name, CALLS))
     assert (piece.text, piece.calls) == (written(name, CALLS), ())
 
 
 FRAGMENTS = ["\n", " ", "a", "世", "🙂", "<", "</", "<tool", "{", '"', "\\", ";", "STO", "STOP", "</think", "<think>"]
-MARKERS = ["</think>", "<tool_call>", "</tool_call>", "</parameter>", "<|python_tag|>", "<｜tool▁call▁begin｜>", "}"]
+MARKERS = ["</think>", "</parameter>", "<|python_tag|>", "}", " `", NEXT_MESSAGE, "<|channel|>final<|message|>"]
 prose = st.lists(st.sampled_from(FRAGMENTS), max_size=6).map("".join)
 
 
-@pytest.mark.parametrize("name", ["json", "xml", "llama3", "deepseek"])
-@settings(max_examples=150, derandomize=True, deadline=None)
+def tags_of(name):
+    """The tags in the model's calls, and the markers of its thinking."""
+    markers = codec_of(name).markers
+    return [*dict.fromkeys(re.findall(r"<[^<>]+>|\[[A-Z_]+\]", written(name, CALLS))), markers.open, markers.close]
+
+
+def read_parts(name, request, parts, stop, cut_off):
+    """Like `read`, for a model whose tokens are these texts."""
+    codec = codec_of(name)
+    reader = codec.reader(request, codec.encode(request), stop)
+    reader._detokenizer = SimpleNamespace(push=parts.__getitem__, finish=lambda cut_off: "")
+    pieces = [*map(reader.push, range(len(parts))), reader.finish(cut_off)]
+    text, reasoning = ("".join(getattr(piece, key) for piece in pieces) for key in ("text", "reasoning"))
+    return text, reasoning if not pieces[-1].stopped else "", [call for piece in pieces for call in piece.calls]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@settings(max_examples=80, derandomize=True, deadline=None)
 @given(data=st.data())
 def test_output_cut_anywhere_adds_up_to_the_same_reply(name, data):
     call = prose.map(lambda text: written(name, [("write", {"text": text})]))
-    broken = st.tuples(call, st.integers(1, 60)).map(lambda pair: pair[0][: pair[1]])
-    text = "".join(data.draw(st.lists(prose | call | broken | st.sampled_from(MARKERS), max_size=6)))
+    broken = st.tuples(call, st.integers(1, 120)).map(lambda pair: pair[0][: pair[1]])
+    tag = st.sampled_from(MARKERS + tags_of(name))
+    text = "".join(data.draw(st.lists(prose | call | broken | tag, max_size=6)))
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=20)))
     parts = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
     request = chat(tools=TOOLS, thinking=data.draw(st.sampled_from([None, True, False])))
@@ -101,8 +145,73 @@ def test_output_cut_anywhere_adds_up_to_the_same_reply(name, data):
     whole = read(name, request, text, **options)
     assert read(name, request, ids_of(name, *parts), **options) == whole
     assert read(name, request, ids_of(name, *text), **options) == whole
+    assert read_parts(name, request, parts, **options) == read_parts(name, request, [text], **options)
     assert "\ufffd" not in whole.text + whole.reasoning
     assert "STOP" not in whole.text or whole.calls
+
+
+@pytest.mark.parametrize("name", NAMES)
+@settings(max_examples=20, derandomize=True, deadline=None)
+@given(data=st.data())
+def test_a_tag_mentioned_in_prose_is_prose(name, data):
+    tags = [tag for tag in tags_of(name) if tag != NEXT_MESSAGE]
+    mention = st.tuples(st.sampled_from(["{}", "`{}`", '"{}', "({})"]), st.sampled_from(tags))
+    mentions = data.draw(st.lists(mention, min_size=1, max_size=3))
+    text = "A call has " + ", or else ".join(frame.format(tag) for frame, tag in mentions) + " in it. And so on."
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=8)))
+    parts = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    request = chat(tools=TOOLS)
+
+    assert read_parts(name, request, parts, (), cut_off=data.draw(st.booleans())) == (text, "", [])
+    piece = read(name, request, said(name, text + "\n") + written(name, CALLS))
+    assert (piece.text, made(piece)) == (text, CALLS)
+
+
+@every_form
+def test_a_whole_call_in_inline_code_is_prose(name):
+    text = f"It looks like `{written(name, CALLS[1:]).strip()}`."
+    piece = read(name, chat(tools=TOOLS), text)
+    assert (piece.text, piece.calls) == (text, ())
+
+
+def test_prose_after_a_mentioned_tag_is_streamed_at_once():
+    text = "A call opens with <tool_call> and then has a name."
+    pieces = pieces_of("json", chat(tools=TOOLS), ids_of("json", text))
+    assert "".join(piece.text for piece in pieces[:-1]) == text
+
+
+@every_form
+def test_a_long_call_is_read_whole(name):
+    calls = [("write", {"text": "if (a[0] > b) { return c; }\n" * 40})]
+    assert made(read(name, chat(tools=TOOLS), written(name, calls))) == calls
+
+
+@every_form
+def test_calls_that_the_server_writes_are_read_back_and_fit_its_grammar(name):
+    calls = [("write", {"count": 3, "text": 'a "b"\n'} if "gemma" in name else {"text": 'a "b"\n', "count": 3})]
+    text = codec_of(name).form.write(calls)
+    assert made(read(name, chat(tools=TOOLS), text)) == calls
+    assert permits(name, chat(tools=TOOLS, tool_choice="required", thinking=False), text)
+
+
+def test_an_xml_call_without_its_opening_tag_counts_if_the_tool_was_offered():
+    reply = "<function=write>\n<parameter=text>\nx\n</parameter>\n</function>\n</tool_call>"
+    piece = read("xml", chat(tools=TOOLS), reply)
+    assert (piece.text, made(piece)) == ("", [("write", {"text": "x"})])
+    assert read("xml", chat(tools=TOOLS[1:]), reply).text == reply
+    strict = {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}
+    assert read("xml", chat(tools=[strict]), reply).calls == ()  # no grammar has checked it
+
+
+def test_gemmas_values_nest():
+    reply = '<|tool_call>call:wait{a b:[1,<|"|>x,y:{"\\<|"|>,None],c:{d:true}}<tool_call|>'
+    arguments = {"a b": [1, 'x,y:{"\\', None], "c": {"d": True}}
+    assert made(read("gemma4 special", chat(tools=TOOLS), reply)) == [("wait", arguments)]
+
+
+def test_a_name_that_the_format_cannot_carry_is_refused():
+    with pytest.raises(InvalidRequest, match="cannot write the name 'a b'"):
+        read("glm", chat(tools=[tool("a b", {})]), "")
 
 
 @pytest.mark.parametrize(
@@ -217,4 +326,5 @@ def test_the_setting_names_a_form_that_the_template_does_not_show():
         build(tokenizer).encode(chat(tools=TOOLS))
     assert build(tokenizer).encode(chat(tools=TOOLS, structured=False)).token_ids
     assert build(tokenizer, tool_format="xml").encode(chat(tools=TOOLS)).token_ids
-    assert choose_format("xml", "<tool_call>").name == "xml"
+    tokenizer.chat_template = TEMPLATES["json"]
+    assert build(tokenizer, tool_format="xml").form.name == "xml"

@@ -1,23 +1,46 @@
+import enum
 import json
 import re
+import sys
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 from deployments.protocol import Grammar, Request
 from deployments.protocol.errors import InvalidRequest
-from tests.text.models import GRANITE, SMOL, T5, chat, constraint_of, ids_of, permits, ramble, read, tokenizer_of, tool
+from tests.text.models import (
+    GRANITE,
+    SMOL,
+    T5,
+    chat,
+    codec_of,
+    constraint_of,
+    ids_of,
+    permits,
+    ramble,
+    read,
+    tokenizer_of,
+    tool,
+)
 from tests.text.schemas import SCHEMAS, SHORT, SMALL, record
+from tests.text.templates import TEMPLATES
 
 VOCABULARIES = [SMOL, GRANITE, T5, "sentencepiece", "bytes"]
-FORMS = [GRANITE, "json special", "xml", "xml special", "llama3", "deepseek", "deepseek special"]
+FORMS = [GRANITE, "xml", "deepseek", *(name + " special" for name in TEMPLATES)]
 TOOLS = [{"type": "function", "function": {"name": f"f{i}", "parameters": each}} for i, each in enumerate(SCHEMAS)]
 ANSWER = Grammar("json", record(a=SHORT))
 CALL = '<tool_call>\n{"name": "f0", "arguments": {"name": "x", "age": 3}}\n</tool_call>'
 
 
 def finished(name, request, tries):
+    if "harmony" in name:  # its thinking cannot be turned off, and a random reply that starts thinking never ends
+        tries *= 3
     replies = [reply for seed in range(tries) if (reply := ramble(name, request, seed))]
     assert replies
     return replies
@@ -57,7 +80,7 @@ def test_a_required_call_may_be_to_any_tool_and_one_of_several(name):
     replies = finished(name, chat(tools=TOOLS, tool_choice="required", thinking=False), 24)
     assert all(reply.calls and not reply.text for reply in replies)
     assert len({call.name for reply in replies for call in reply.calls}) > 1
-    assert any(len(reply.calls) > 1 for reply in replies)
+    assert any(len(reply.calls) > 1 for reply in replies) == ("harmony" not in name)  # there, a call ends the turn
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -149,7 +172,7 @@ def test_special_tokens_are_not_text():
     [
         (Grammar("json", {"type": "array", "uniqueItems": True}), "uniqueItems"),
         (Grammar("json", {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}), "uniqueItems"),
-        (Grammar("json", {"type": "string", "format": "shoe"}), "format: shoe"),
+        (Grammar("json", {"type": "object", "propertyNames": {"maxLength": 3}}), "propertyNames"),
         (Grammar("json", {"$ref": "#/nowhere"}), "nowhere"),
         (Grammar("json", {"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (Grammar("json", {"type": 3}), "type must be"),
@@ -170,6 +193,61 @@ def test_a_bad_schema_in_a_forced_tool_is_the_callers_error(name, schema):
     with pytest.raises(InvalidRequest) as refusal:
         constraint_of(name, chat(tools=[{"function": {"name": "f", "parameters": schema}}], tool_choice="required"))
     assert refusal.value.param == "tools"
+    assert refusal.value.message.startswith("tool 'f': ")
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_loose_tool_need_not_compile_beside_a_strict_one(name):
+    strict = {"type": "function", "function": tool("sure", {"a": SMALL}, ["a"])["function"] | {"strict": True}}
+    loose = tool("loose", {"b": {"type": "array", "uniqueItems": True}})
+    request, write = chat(tools=[strict, loose], thinking=False), codec_of(name).form.write
+    for call in [("sure", {"a": 1}), ("loose", {"b": [1, 1]})]:
+        assert permits(name, request, write([call]))
+        assert [each.name for each in read(name, request, write([call])).calls] == [call[0]]
+    assert not permits(name, request, write([("sure", {"a": 999})]))
+
+    loose["function"]["strict"] = True
+    with pytest.raises(InvalidRequest, match=r"tool 'loose': .*uniqueItems"):
+        constraint_of(name, request)
+
+
+class Colour(enum.StrEnum):
+    RED = "red"
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+UUID4 = "3f2b8c1e-9d4a-4b6f-8e2d-5a7c9b1d3e4f"
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (Path, "a/b", 1),
+        (date, "2024-02-29", "2023-02-29"),
+        (date, "2023-12-31", "1900-02-29"),
+        (bytes, "ab", 1),
+        (pydantic.SecretStr, "ab", 1),
+        (re.Pattern, "a+", 1),
+        (pydantic.UUID4, UUID4, UUID4.replace("-4b", "-1b")),
+        (Decimal, 1.5, []),
+        ({"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?\d*$"}]}, 1.5, "-"),
+        (dict[Colour, int], {"red": 1}, {"blue": 1}),
+        (dict[UUID, int], {UUID4: 1}, {UUID4: "a"}),
+        ({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": SMALL}, {"a": 1}, {"a": ""}),
+        ({"type": "object", "propertyNames": {"type": "string", "pattern": "^a"}}, {"ab": 1}, {"b": 1}),
+        ({"type": "array", "uniqueItems": False, "minContains": 2}, [1, 1], {}),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "a", 1),
+        ({"type": "object", "unevaluatedProperties": False, "dependentRequired": {}}, {}, {"a": 1}),
+        ({"type": "number", "minimum": 0, "maximum": sys.float_info.max}, 1.5, -1),
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
+        ({"type": "string", "format": "email", "pattern": ZOD_EMAIL}, "a@c.de", ".a@c.de"),
+    ],
+)
+def test_what_pydantic_and_zod_write_is_taken_and_still_enforced(schema, good, bad):
+    schema = schema if isinstance(schema, dict) else pydantic.TypeAdapter(schema).json_schema()
+    request = chat(grammar=Grammar("json", schema))
+    assert permits(SMOL, request, json.dumps(good))
+    assert not permits(SMOL, request, json.dumps(bad))
 
 
 def test_text_that_the_vocabulary_cannot_spell_is_an_error():

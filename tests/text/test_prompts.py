@@ -74,6 +74,16 @@ def test_a_huge_text_is_refused_without_being_tokenized_whole(monkeypatch):
     assert len(encode(T5, Request("a" + " " * 10_000 + "b"), context=100)) < 10
 
 
+@pytest.mark.parametrize(("name", "text"), [(SMOL, "word " * 200_000), (T5, " " * 3_000_000)], ids=["words", "spaces"])
+def test_little_of_a_prompt_far_beyond_the_context_is_tokenized(name, text, monkeypatch):
+    encoder, sizes = codec_of(name)._encoder, []
+    tokenize = encoder._ids
+    monkeypatch.setattr(encoder, "_ids", lambda text: sizes.append(len(text)) or tokenize(text))
+    with pytest.raises(ContextTooLong):
+        encode(name, chat(USER | {"content": text}), context=2048)
+    assert sum(sizes) <= prompt.HUGE_CHARACTERS
+
+
 def test_spans_point_into_the_text():
     spans = codec_of(T5).tokenize("Hello wörld", add_special_tokens=True)
     assert [span.id for span in spans] == tokenizer_of(T5).encode("Hello wörld")
@@ -145,17 +155,44 @@ def test_words_and_calls_get_a_turn_each_if_the_template_takes_only_one():
 
 
 @pytest.mark.parametrize(
-    ("body", "message", "cause"),
+    ("body", "cause"),
     [
-        ("{{ raise_exception('roles must alternate') }}", USER, "roles must alternate"),
-        ("{{ m.content if m.role == 'user' }}", RESULT, "ignores the content of a message with the role 'tool'"),
-        ("{{ m.content }}", {"role": "assistant", "tool_calls": [CALL]}, "ignores the tool calls"),
-        ("", {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}, "not a JSON object"),
+        ("{{ raise_exception('takes only speech') }}", "takes only speech"),
+        ("{{ m.content if m.role == 'user' }}", "ignores the content of a message with the role 'assistant'"),
     ],
 )
-def test_what_the_template_cannot_take_is_refused(body, message, cause):
+def test_what_no_rearrangement_mends_is_refused(body, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        rendered(EACH % body, chat(USER, message))
+        rendered(EACH % body, chat(USER, {"role": "assistant", "content": "Hi"}))
+
+
+def test_calls_and_results_become_text_for_a_template_that_has_no_place_for_them():
+    template = EACH % "{{ m.role + ': ' + m.content + '|' if m.role != 'tool' }}"
+    assert rendered(template, chat(USER, {"role": "assistant", "tool_calls": [CALL]}, RESULT)) == (
+        'user: Hello|assistant: Tool call: {"name": "f", "arguments": {"a": 1}}|user: Result of f:\nsunny|'
+    )
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "[1]", "Oslo"])
+def test_malformed_arguments_of_an_earlier_call_are_shown_as_they_were(arguments):
+    template = EACH % "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }}{% endfor %}"
+    call = {"function": {"name": "f", "arguments": arguments}}
+    assert rendered(template, chat({"role": "assistant", "tool_calls": [call]})) == arguments
+
+
+@pytest.mark.parametrize(
+    ("given", "effort"),
+    [
+        ({"reasoning_effort": "minimal"}, "high"),
+        ({"reasoning_effort": "none"}, "none"),
+        ({"enable_thinking": True}, "high"),
+        ({"enable_thinking": False}, "none"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(given, effort):
+    check = "{{ raise_exception('no') if reasoning_effort is defined and reasoning_effort not in ['none', 'high'] }}"
+    template = check + EACH % "{{ m.content }}" + " {{ reasoning_effort }}"
+    assert rendered(template, chat(template_arguments=given)) == f"Hello {effort}"
 
 
 @pytest.mark.parametrize("key", ["chat_template", "tokenize", "messages", "tools", "tokenizer_kwargs", "bos_token"])

@@ -46,3 +46,26 @@ def test_an_unstructured_chat_leaves_everything_in_the_text(name):
 
 def test_a_completion_has_no_thinking(name):
     assert read(name, Request("<think>"), "Hm.").text == "Hm."
+
+
+CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("reply", "reasoning", "calls"),
+    [
+        (f"Hm.\n{CALL}", "Hm.", 1),
+        (f"Hm.\n{CALL}\n{CALL}\n</think>\n\n", "Hm.", 2),
+        (f"Hm.\n{CALL}\n</think>\n\n{CALL}", f"Hm.\n{CALL}", 1),
+        (f"{CALL} or not.</think>", f"{CALL} or not.", 0),
+        (f"Hm. {CALL.replace('f', 'g')}", f"Hm. {CALL.replace('f', 'g')}", 0),
+    ],
+)
+def test_a_call_that_ends_the_thinking_is_made_if_nothing_follows(name, reply, reasoning, calls):
+    piece = read(name, chat(thinking=True, tools=[tool("f", {})]), reply)
+    assert (piece.reasoning, piece.text, len(piece.calls)) == (reasoning, "", calls)
+
+
+def test_a_call_in_thinking_that_was_cut_off_is_not_made(name):
+    piece = read(name, chat(thinking=True, tools=[tool("f", {})]), f"Hm. {CALL}", cut_off=True)
+    assert (piece.reasoning, piece.calls) == (f"Hm. {CALL}", ())

@@ -69,6 +69,14 @@ def is_quoted(option: Schema) -> bool:
     )
 
 
+def read_value(text: str) -> Any:
+    """The value that the text spells, or else the text."""
+    try:
+        return _read(text.strip())
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
 def _options(key: str, schema: Schema) -> list[Schema]:
     return alternatives(properties_of(schema).get(key, schema.get("additionalProperties")), schema)
 
@@ -77,10 +85,7 @@ def _from_text(text: str, options: list[Schema]) -> Any:
     """The text stays a string unless it reads as a value of another type that is allowed."""
     if any(text in (literals_of(option) or ()) for option in options):
         return text
-    try:
-        value = _read(text.strip())
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return text
+    value = read_value(text)
     allowed = _allowed_types(options)
     if isinstance(value, str):
         return value if any(map(is_quoted, options)) else text

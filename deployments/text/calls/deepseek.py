@@ -1,4 +1,4 @@
-"""DeepSeek: a section of calls, each a name and JSON between markers.
+"""DeepSeek V3, R1 and V3.1: a section of calls, each a name and JSON between markers.
 
 V3 and R1 put the JSON in a Markdown code fence; V3.1 does not.
 """
@@ -6,43 +6,31 @@ V3 and R1 put the JSON in a Markdown code fence; V3.1 does not.
 import regex
 
 from deployments.protocol import ToolCall
-from deployments.text.calls.arguments import call_from_json, load_json
-from deployments.text.calls.base import CallFormat, Tools, up_to
-from deployments.text.grammar.lark import Lark, either, literal
+from deployments.text.calls.arguments import call_from_json
+from deployments.text.calls.base import END, JSON, NAME, CallFormat, Tools, pattern
 
 SECTION_OPEN, SECTION_CLOSE = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 OPEN, SEPARATOR, CLOSE = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
-FENCED = regex.compile(rf"\s*function{SEPARATOR}([^\n`]+)\s*```(?:json)?(.*)```\s*", regex.DOTALL)
-BARE = regex.compile(rf"(.+?){SEPARATOR}(.*)", regex.DOTALL)
 
 
 class DeepSeekFormat(CallFormat):
     name = "deepseek"
-    markers = (SECTION_OPEN, SECTION_CLOSE, OPEN, SEPARATOR, CLOSE)
-    opener = regex.compile(f"{SECTION_OPEN}|{SECTION_CLOSE}|{OPEN}")
-    block = regex.compile(f"{SECTION_OPEN}|{SECTION_CLOSE}|{OPEN}{up_to(CLOSE)}", regex.DOTALL)
-    endings = (CLOSE,)
-    lead = SECTION_OPEN
 
-    @staticmethod
-    def is_in(template: str) -> bool:
-        return "<｜tool▁call" in template
+    def __init__(self, sample: str) -> None:
+        self._fenced = SEPARATOR not in sample or "```json" in sample
+        head = rf"function{SEPARATOR}(?P<name>{NAME})\s*```(?:json)?|(?P<name>{NAME}){SEPARATOR}"
+        self.call = pattern(
+            rf"(?:{SECTION_OPEN}\s*)?{OPEN}\s*(?:{head})\s*{JSON}?\s*(?:```\s*)?(?:{CLOSE}|(?={END}))",
+        )
+        self.trailer = pattern(SECTION_CLOSE)
+        self.lead, self.between, self.end = SECTION_OPEN, "\n" if self._fenced else "", SECTION_CLOSE
 
-    def parse(self, block: str, tools: Tools) -> list[ToolCall]:
-        if block in (SECTION_OPEN, SECTION_CLOSE):
-            return []
-        body = block.removeprefix(OPEN).removesuffix(CLOSE)
-        if not (match := FENCED.fullmatch(body) or BARE.fullmatch(body)):
-            raise ValueError("a call needs a name and arguments")
-        name = match[1].strip()
-        return [call_from_json(name, load_json(match[2].strip() or "{}"), tools.get(name, {}))]
+    def parse(self, match: regex.Match[str], tools: Tools) -> list[ToolCall]:
+        if not (match["json"] or match[0].endswith(CLOSE)):
+            raise ValueError("the call was abandoned before its arguments")
+        return [call_from_json(match["name"], match["json"], tools.get(match["name"], {}))]
 
-    def grammar(self, lark: Lark, tools: Tools, parallel: bool) -> str:
-        fenced = "```json" in self.template or not self.is_in(self.template)
-        options = []
-        for name, schema in tools.items():
-            head, tail = (f"function{SEPARATOR}{name}\n```json\n", "\n```") if fenced else (name + SEPARATOR, "")
-            options.append(f"{literal(OPEN + head)} {lark.json(schema)} {literal(tail + CLOSE)}")
-        call = lark.rule(either(options))
-        between = literal("\n") if fenced else ""
-        return f"{call} {f'({between} {call})*' if parallel else ''} {literal(SECTION_CLOSE)}"
+    def frame(self, name: str) -> tuple[str, str]:
+        if self._fenced:
+            return f"{OPEN}function{SEPARATOR}{name}\n```json\n", f"\n```{CLOSE}"
+        return OPEN + name + SEPARATOR, CLOSE

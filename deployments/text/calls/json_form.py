@@ -1,48 +1,50 @@
-"""Granite, Qwen2 and Qwen3: <tool_call>{"name": NAME, "arguments": {...}}</tool_call>."""
+"""Granite, Qwen2 and Qwen3: <tool_call>{"name": NAME, "arguments": {...}}</tool_call>.
+
+Other models use other tags, and some put all their calls in one list.
+"""
 
 import regex
 
 from deployments.protocol import ToolCall
 from deployments.text.calls.arguments import call_from_json, dump_json, load_json
-from deployments.text.calls.base import CallFormat, Tools, up_to
-from deployments.text.grammar.lark import Lark, either, literal
+from deployments.text.calls.base import END, JSON, CallFormat, Tools, pattern
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+SAMPLE = pattern(r'<(?P<tag>[\w:]+)>\s*(?P<list>\[\s*)?\{\s*"name".*</(?P=tag)>')
 
 
 class JsonFormat(CallFormat):
     name = "json"
-    markers = (OPEN, CLOSE)
-    opener = regex.compile(OPEN)
-    # If the model omits the closing tag, the next opening tag ends the call.
-    block = regex.compile(OPEN + up_to(f"(?:{CLOSE}|(?={OPEN}))"), regex.DOTALL)
-    endings = (CLOSE, OPEN)
-    lead = OPEN
+    tool_name = ".+"
 
-    @staticmethod
-    def is_in(template: str) -> bool:
-        return OPEN in template and "<arg_key>" not in template  # GLM uses the same tags for another format
+    def __init__(self, sample: str) -> None:
+        seen = SAMPLE.search(sample)
+        tag = seen["tag"] if seen else "tool_call"
+        # If the model omits the closing tag, the next opening tag or the end of the reply ends the call.
+        self.call = pattern(rf"<{tag}>\s*{JSON}\s*(?:</{tag}>|(?=<{tag}>|{END}))")
+        if seen and seen["list"]:
+            self.lead, self.between, self.end = f"<{tag}>[", ", ", f"]</{tag}>"
+            self._padding, self._closing = "", ""
+        else:
+            self.lead, self.between = f"<{tag}>", f"\n<{tag}>"
+            self._padding, self._closing = "\n", f"\n</{tag}>"
 
-    def parse(self, block: str, tools: Tools) -> list[ToolCall]:
-        body = load_json(block.removeprefix(OPEN).removesuffix(CLOSE))
-        return [read_call(each, tools) for each in (body if body and isinstance(body, list) else [body])]
+    def parse(self, match: regex.Match[str], tools: Tools) -> list[ToolCall]:
+        return read_calls(match["json"], tools)
 
-    def grammar(self, lark: Lark, tools: Tools, parallel: bool) -> str:
-        newline = literal("\n")
-        call = lark.rule(f"{newline} {call_grammar(lark, tools, 'arguments')} {newline} {literal(CLOSE)}")
-        return f"{call} ({newline} {literal(OPEN)} {call})*" if parallel else call
+    def frame(self, name: str) -> tuple[str, str]:
+        return f'{self._padding}{{"name": {dump_json(name)}, "arguments": ', "}" + self._closing
 
 
-def read_call(call: object, tools: Tools) -> ToolCall:
+def read_calls(text: str, tools: Tools) -> list[ToolCall]:
+    """Reads an object with a name and arguments, or a list of them."""
+    body = load_json(text)
+    return [_read_call(each, tools) for each in (body if body and isinstance(body, list) else [body])]
+
+
+def _read_call(call: object, tools: Tools) -> ToolCall:
     if not isinstance(call, dict):
         raise ValueError("a call is an object")
     keys = [key for key in ("arguments", "parameters") if key in call]
     if not keys and call.keys() - {"name", "type", "id"}:
         raise ValueError("the arguments are not under a key that we know")
     return call_from_json(call.get("name"), call[keys[0]] if keys else None, tools.get(str(call.get("name")), {}))
-
-
-def call_grammar(lark: Lark, tools: Tools, key: str, written: str = "") -> str:
-    """A grammar for an object with a tool's name and, under `key`, its arguments, without the prefix `written`."""
-    heads = {name: f'{{"name": {dump_json(name)}, "{key}": '.removeprefix(written) for name in tools}
-    return either([f"{literal(heads[name])} {lark.json(schema)} {literal('}')}" for name, schema in tools.items()])

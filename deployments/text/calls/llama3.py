@@ -3,34 +3,30 @@
 import regex
 
 from deployments.protocol import ToolCall
-from deployments.text.calls.arguments import load_json
-from deployments.text.calls.base import JSON_STRING, CallFormat, Tools
-from deployments.text.calls.json_form import call_grammar, read_call
-from deployments.text.grammar.lark import Lark, literal
+from deployments.text.calls.arguments import dump_json
+from deployments.text.calls.base import JSON, CallFormat, Tools, pattern
+from deployments.text.calls.json_form import read_calls
 
 TAG = "<|python_tag|>"
-HEAD = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"\n]{1,128}",\s*"(?:parameters|arguments)"'
+HEAD = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"\n]{1,256}",\s*"(?:parameters|arguments)"'
 
 
 class Llama3Format(CallFormat):
     name = "llama3"
-    markers = (TAG,)
-    opener = regex.compile(rf"{regex.escape(TAG)}|{HEAD}")
-    block = regex.compile(rf'(?:{regex.escape(TAG)}\s*)?(\{{(?:{JSON_STRING}|[^"{{}}]++|(?1))*+\}})', regex.DOTALL)
-    endings = ("}",)
+    initials = "<{"
     separators = CallFormat.separators + ";"
-    lead = '{"name": '
+    tool_name = r'[^"\n]{1,256}'
+    other_markers = (TAG,)
 
-    @staticmethod
-    def is_in(template: str) -> bool:
-        return any(sign in template for sign in ("<|start_header_id|>", "ipython", TAG))
+    def __init__(self, sample: str) -> None:
+        self.call = pattern(rf"(?:(?P<tag>{regex.escape(TAG)})\s*|(?={HEAD})){JSON}")
+        self.lead, self.between = '{"name": ', '; {"name": '
 
-    def parse(self, block: str, tools: Tools) -> list[ToolCall]:
-        call = read_call(load_json(block.removeprefix(TAG)), tools)
-        if call.name not in tools and not block.startswith(TAG):
+    def parse(self, match: regex.Match[str], tools: Tools) -> list[ToolCall]:
+        calls = read_calls(match["json"], tools)
+        if not match["tag"] and calls[0].name not in tools:
             raise ValueError("with no tag, only a tool's name tells a call from an answer in JSON")
-        return [call]
+        return calls
 
-    def grammar(self, lark: Lark, tools: Tools, parallel: bool) -> str:
-        call = lark.rule(call_grammar(lark, tools, "parameters", written=self.lead))
-        return f"{call} ({literal('; ' + self.lead)} {call})*" if parallel else call
+    def frame(self, name: str) -> tuple[str, str]:
+        return f'{dump_json(name)}, "parameters": ', "}"

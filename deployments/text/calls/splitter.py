@@ -1,9 +1,10 @@
-"""Separates tool calls from the text around them while a reply is streamed."""
+"""Separates the tool calls in an answer from the text around them while it is streamed."""
 
 from enum import Enum, auto
 
 from deployments.protocol import ToolCall
 from deployments.text.calls.base import CallFormat, Tools
+from deployments.text.calls.scanner import Block, CallScanner
 
 
 class Expect(Enum):
@@ -14,72 +15,46 @@ class Expect(Enum):
 
 
 class CallSplitter:
-    """A call is returned once it is complete. A malformed one is returned as text, so that the caller sees it.
+    """A call is returned once it is complete. A malformed one is returned as text, so that the caller sees it."""
 
-    Matching does not release the GIL (`concurrent=False`), because a match takes less time than the engine's thread
-    would need to get the GIL back.
-    """
-
-    def __init__(self, form: CallFormat, tools: Tools, expect: Expect) -> None:
-        self._form = form
-        self._tools = tools
+    def __init__(self, form: CallFormat, tools: Tools, expect: Expect, strict: bool = False) -> None:
+        self._scanner = CallScanner(form, tools, strict)
+        self._separators = form.separators
         self._expect = expect
-        self._pending = ""  # a block, or what may become the start of one
-        self._in_block = False
         self._gap = ""  # separators, which are text only if more text follows or no call came
         self._has_text = False
         self._has_calls = False
 
     def push(self, text: str) -> list[str | ToolCall]:
-        self._pending += text
-        if self._in_block and not any(end in self._pending[-len(text) - len(end) :] for end in self._form.endings):
-            return []
-        parts: list[str | ToolCall] = []
-        while self._pending:
-            if not self._in_block:
-                parts.append(self._take_text())
-            if not self._in_block or not (block := self._form.block.match(self._pending, concurrent=False)):
-                break
-            self._pending, self._in_block = self._pending[block.end() :], False
-            parts += self._read(block[0])
-        return parts
+        return [text] if self._expect is Expect.TEXT else self._sort(self._scanner.push(text))
 
     def finish(self, cut_off: bool) -> list[str | ToolCall]:
-        if cut_off and self._pending:  # a call, or what may be the start of one
+        if self._expect is Expect.TEXT:
             return []
-        parts: list[str | ToolCall] = self._read(self._pending) if self._in_block else [self._text(self._pending)]
+        parts = self._sort(self._scanner.finish(cut_off))
         return parts if self._has_calls else [*parts, self._gap]
 
-    def _take_text(self) -> str:
-        """Takes the text before the next block from what is pending."""
-        opener = self._form.opener.search(self._pending, partial=True, concurrent=False)
-        if self._expect is Expect.EITHER and not (opener and opener.start() == 0):
-            self._expect = Expect.TEXT
-        if self._expect is Expect.TEXT:
-            text, self._pending = self._pending, ""
-            return text
-        start = opener.start() if opener else len(self._pending)
-        text, self._pending = self._pending[:start], self._pending[start:]
-        self._in_block = bool(opener and not opener.partial)
-        return self._text(text)
-
-    def _read(self, block: str) -> list[str | ToolCall]:
-        try:
-            calls = self._form.parse(block, self._tools)
-        except (ValueError, RecursionError):
-            return [self._text(block)]
-        self._has_calls = True
-        if self._expect is Expect.EITHER:
-            self._expect = Expect.CALLS
-        return list(calls)
+    def _sort(self, found: list[str | Block]) -> list[str | ToolCall]:
+        parts: list[str | ToolCall] = []
+        for index, part in enumerate(found):
+            if isinstance(part, Block):
+                parts += part.calls
+                self._has_calls = True
+            elif self._expect is Expect.EITHER and not self._has_calls and part.strip(self._separators):
+                rest = [each.text if isinstance(each, Block) else each for each in found[index:]]
+                self._expect, gap, self._gap = Expect.TEXT, self._gap, ""
+                return ["".join([gap, *rest, self._scanner.held])]
+            else:
+                parts.append(self._text(part))
+        return parts
 
     def _text(self, text: str) -> str:
-        words = text.rstrip(self._form.separators)
+        words = text.rstrip(self._separators)
         if not words:
             self._gap += text
             return ""
         released, self._gap = self._gap + words, text[len(words) :]
         if self._has_calls and not self._has_text:
-            released = released.lstrip(self._form.separators)
+            released = released.lstrip(self._separators)
         self._has_text = True
         return released

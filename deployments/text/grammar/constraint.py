@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 from deployments.protocol.errors import InvalidRequest
 from deployments.text.grammar.tokenizer import GrammarTokenizer
 
+UNSUPPORTED = "the schema or pattern is invalid or unsupported"
 MESSAGE_CHARACTERS = 500
 # The parts of llguidance's messages that point into the grammar that we wrote, which the caller has never seen.
 OWN_GRAMMAR = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|<non-verbose/>", re.DOTALL)
@@ -21,11 +22,11 @@ class Constraint:
         self._eos_ids = eos_ids
 
     @classmethod
-    def compile(cls, grammar: str, tokenizer: GrammarTokenizer, eos_ids: frozenset[int], param: str) -> Self:
+    def compile(cls, grammar: str, tokenizer: GrammarTokenizer, eos_ids: frozenset[int]) -> Self:
         """Slow, but llguidance releases the GIL meanwhile."""
         matcher = LLMatcher(tokenizer.compiled, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         if matcher.is_error():
-            raise InvalidRequest(f"the schema or pattern is invalid or unsupported: {_cause(matcher)}", param)
+            raise InvalidRequest(f"{UNSUPPORTED}: {_cause(matcher)}")
         constraint = cls(matcher, tokenizer.eos_token_id, eos_ids)
         constraint.allowed()  # the first mask is the slowest to compute, and detects a grammar that matches nothing
         return constraint
@@ -48,8 +49,17 @@ class Constraint:
         return Constraint(self._matcher.deep_copy(), self._vocab_size, self._eos_ids)
 
 
+def check_grammar(grammar: str) -> None:
+    if error := LLMatcher.validate_grammar(grammar, limits=LLParserLimits(verbose_errors=False)):
+        raise InvalidRequest(f"{UNSUPPORTED}: {_shorten(error)}")
+
+
 def _cause(matcher: LLMatcher) -> str:
     error = matcher.get_error()
     if not error or error.startswith("NoExtension"):
         return "this model has no tokens for the text that must come next"
+    return _shorten(error)
+
+
+def _shorten(error: str) -> str:
     return OWN_GRAMMAR.sub("", error).strip()[:MESSAGE_CHARACTERS]

@@ -60,8 +60,10 @@ class Lark:
         # This replaces the caller's own options, which could lift the bound on whitespace or ignore keywords.
         return self.rule("%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS}))
 
-    def text(self, start: str) -> str:
-        return "\n".join([f"start: {start}", *(name + body for body, name in self._names.items())])
+    def text(self, start: str, forcing: bool) -> str:
+        """With `forcing`, text that must come next may be written only in the tokens that the tokenizer gives it."""
+        options = f"%llguidance {json.dumps({'no_forcing': not forcing})}"
+        return "\n".join([options, f"start: {start}", *(name + body for body, name in self._names.items())])
 
     def _define(self, kind: str, body: str) -> str:
         # A schema is written out again for each parameter that refers to it, so a small one can grow without bound.
