@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from deployments.config import ConfigError, ModelSettings, Settings
+from deployments.config import ConfigError, ModelSettings, Settings, is_template
 from deployments.config.file import read_settings
 from deployments.planning.machine import this_machine
 from deployments.planning.plan import plan
@@ -42,7 +42,8 @@ def source_problems(name: str, model: ModelSettings, *, hub: bool, base_must_exi
     """
     if _is_missing_folder(model.source):
         return []
-    if not hub and not any(source and Path(source).is_dir() for source in (model.source, model.tokenizer)):
+    has_folder = any(source and Path(source).is_dir() for source in (model.source, model.tokenizer))
+    if not (hub or has_folder or model.chat_template):
         return []
     from deployments.loading.checks import find_problems  # imports torch and transformers, which takes seconds
 
@@ -55,6 +56,8 @@ def _problems(settings: Settings, here: bool, hub: bool) -> list[str]:
     for name, model in settings.models.items():
         if here:
             problems += _missing_folders(name, model)
+            if (template := model.chat_template) and not (is_template(template) or Path(template).is_file()):
+                problems.append(f"models.{name}.chat_template: the file {template} does not exist")
         problems += source_problems(name, model, hub=hub, base_must_exist=here)
     return problems
 

@@ -25,7 +25,11 @@ def label_release(config: dict[str, Any]) -> dict[str, Settings]:
             pairs = zip(args["models"].items(), parse_settings(args).models.values(), strict=True)
             args["models"] = {
                 name: written
-                | {key: path for key in ("source", "tokenizer") if _is_folder(path := getattr(model, key))}
+                | {
+                    key: path
+                    for key in ("source", "tokenizer", "chat_template")
+                    if _is_path(path := getattr(model, key))
+                }
                 for (name, written), model in pairs
             }
         found[application.get("name", "default")] = parse_settings(args)
@@ -47,5 +51,5 @@ def show_progress(name: str, settings: Settings, shown: Collection[str]) -> Iter
         yield rollout
 
 
-def _is_folder(source: str | None) -> bool:
+def _is_path(source: str | None) -> bool:
     return source is not None and Path(source).is_absolute()

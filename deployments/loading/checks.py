@@ -11,8 +11,9 @@ import transformers
 from huggingface_hub import get_safetensors_metadata
 from safetensors import safe_open
 
-from deployments.config import ModelSettings
+from deployments.config import ModelSettings, is_template
 from deployments.loading.adapters import check_mergeable
+from deployments.loading.chat_template import read_chat_template
 from deployments.loading.configs import check_family, check_trust, headless_class, load_config
 from deployments.loading.failures import explaining, label
 from deployments.loading.files import INDEX, WEIGHTS, adapter_base, descriptions, read_json
@@ -55,6 +56,10 @@ class _Checks:
         with self._blaming("tokenizer"):
             if settings.tokenizer and (tokenizer := self._open(settings.tokenizer, None)):
                 check_tokenizer([tokenizer.folder], settings)
+        with self._blaming("chat_template"):
+            template = settings.chat_template
+            if template and (is_template(template) or Path(template).is_file()):  # it may be on another machine
+                read_chat_template(template)
         return self._problems
 
     def _check_checkpoint(self, own: _Source) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, is_offline_mode
 
-from deployments.config import ModelSettings
+from deployments.config import ModelSettings, is_template
 from deployments.loading.files import DESCRIPTIONS, WEIGHTS, adapter_base, snapshot
 from deployments.protocol.errors import LoadFailed
 
@@ -25,6 +25,7 @@ def stamp_key(source: str, revision: str | None) -> str:
 
 def read_stamps(model: ModelSettings, known: Mapping[str, str]) -> dict[str, str]:
     """A stamp for the model's source, its tokenizer and its adapter's base: a commit, or a hash of a folder's listing.
+    The file of a `chat_template` gets a hash of its content.
 
     A source that cannot be seen from here keeps its stamp in `known`, so that an outage of the Hub restarts nothing.
     """
@@ -40,6 +41,11 @@ def read_stamps(model: ModelSettings, known: Mapping[str, str]) -> dict[str, str
     folder = add(model.source, model.revision)
     if model.tokenizer:
         add(model.tokenizer, None)
+    if (template := model.chat_template) and not is_template(template):
+        if Path(template).is_file():
+            stamps[template] = hashlib.sha256(Path(template).read_bytes()).hexdigest()
+        elif template in known:
+            stamps[template] = known[template]
     if folder is None:
         return dict(known) | stamps if stamp_key(model.source, model.revision) in known else stamps
     with suppress(LoadFailed):  # the replica reports it

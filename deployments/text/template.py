@@ -67,7 +67,7 @@ class ChatTemplate:
     def _spell(self, conversation: Conversation, arguments: dict[str, Any]) -> Conversation:
         """The conversation in the first spelling from which the template drops nothing."""
         refusals = []
-        for messages in spellings(conversation.messages, self._placeholders):
+        for messages in spellings(conversation.messages, self._media):
             audit = Audit(messages, conversation.tools, self._placeholders)
             try:
                 audit.check(self._apply(audit.messages, audit.tools, arguments))

@@ -18,6 +18,7 @@ from deployments.engine.interface import Engine
 from deployments.engine.sequence import Sequence
 from deployments.engine.startup import start_batched_engine, step_tokens
 from deployments.engine.tasks import charge_for_layers
+from deployments.loading.chat_template import read_chat_template
 from deployments.loading.model import context_length, load_model
 from deployments.loading.quantization import quantize
 from deployments.loading.tokenizers import load_processor, load_tokenizer
@@ -45,9 +46,12 @@ class LoadedModel:
 @torch.no_grad()
 def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_share: float) -> LoadedModel:
     logger.info("Loading %s on %s", name, device)
+    template = settings.chat_template and read_chat_template(settings.chat_template)
     model = load_model(settings, device, gpu_share)
     processor = load_processor(settings) if settings.traits.reads_media else None
     tokenizer = processor.tokenizer if processor else load_tokenizer(settings)
+    if template:
+        (processor or tokenizer).chat_template = template
     text_config, generation = model.config.get_text_config(decoder=True), model.generation_config
     ends = [getattr(each, "eos_token_id", None) for each in (tokenizer, model.config, text_config, generation)]
     eos_ids = frozenset(token for token in token_ids(ends) if 0 <= token < text_config.vocab_size)

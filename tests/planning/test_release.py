@@ -88,6 +88,16 @@ def test_a_change_touches_only_its_model(keys, expected):
     assert found == ({"b": expected} if expected else {})
 
 
+def test_an_edit_of_the_chat_template_rolls_its_model(tmp_path):
+    (file := tmp_path / "chat.jinja").write_text("{{ 1 }}")
+    models = {"a": {"chat_template": str(file)}, "b": {}}
+    deployed = running(models)
+    file.touch()
+    assert changes(deployed, models) == {}
+    file.write_text("{{ 2 }}")
+    assert changes(deployed, models) == {"a": "roll new files"}
+
+
 def test_limits_and_the_label_replace_nothing():
     assert changes(running({"a": {}}), {"a": {}}, limits={"n": 2}, release="2") == {"(all)": "update limits"}
 

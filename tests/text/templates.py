@@ -14,7 +14,8 @@ ALTERNATE = """{% for m in messages if m.role in ['user', 'assistant'] and not m
 {%- endfor %}"""
 NINE = "{{ raise_exception('an id has nine characters') if c.id | length != 9 }}"
 GEMMA_VALUE = """{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>
-{%- elif v is mapping %}{{ '{' }}{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}
+{%- elif v is mapping %}{{ '{' }}
+{%- for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}}
 {%- elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]
 {%- else %}{{ v | tojson }}{% endif %}{% endmacro %}"""
 
