@@ -10,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -21,6 +22,8 @@ START_SECONDS = 600
 PROXY_WAIT = "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"
 SERVE_RUN = ["-c", "from ray.serve.scripts import cli; cli()", "run"]
 MODELYARD = ["-c", "from deployments.cli.main import main; raise SystemExit(main())"]
+# Ray gives its own agent a fixed 15 seconds to start, which a busy machine can miss. None of our code has run by then.
+NODE_TIMED_OUT = "The current node timed out during startup"
 # When the machine stalls for three seconds, Serve's controller misses a poll of Ray's GCS. It keeps its last answer and
 # carries on, but its warning has a traceback. Other processes' lines may come in between.
 MISSED_POLL = re.compile(
@@ -92,15 +95,18 @@ def running_server(config, env=None, *, compile=False, wait=True, python=sys.exe
         else:
             del environment[PROXY_WAIT]  # our own command must see to it
         command += ["--metrics-export-port", str(metrics_port)]
-        with started(command, environment, scratch / "serve.log") as process:
-            server = Server(
-                f"http://127.0.0.1:{port}",
-                f"http://127.0.0.1:{metrics_port}",
-                process.pid,
-                scratch / "serve.log",
-                environment,
-            )
-            server.wait_for(lambda: is_healthy(server.url))
+        with ExitStack() as stack:
+            for is_last_try in (False, True):
+                process = stack.enter_context(started(command, environment, scratch / "serve.log"))
+                urls = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{metrics_port}"
+                server = Server(*urls, process.pid, scratch / "serve.log", environment)
+                try:
+                    server.wait_for(partial(is_healthy, server.url))
+                    break
+                except AssertionError:
+                    if is_last_try or NODE_TIMED_OUT not in server.log:
+                        raise
+                    stack.close()
             if wait:
                 server.wait_for(lambda: re.search(r"modelyard is serving at \S+ \((?![^)]*loading)", server.log))
             yield server
