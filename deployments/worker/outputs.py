@@ -56,6 +56,8 @@ class ChoiceDecoder:
             self._finish(reason, output, seconds) if reason else None,
             queue_seconds=max(0.0, seconds - output.computing_seconds) if first else 0.0,
             prefill_seconds=output.computing_seconds if first else 0.0,
+            prompt_tokens=len(self._prompt) if first else 0,
+            cached_tokens=output.cached_tokens if first else 0,
         )
 
     def _token(self, sample: Sample) -> Token:

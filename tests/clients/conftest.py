@@ -72,6 +72,7 @@ def quiet_clients(monkeypatch, tmp_path):
 
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path))
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.setenv("LANGCHAIN_TRACING_V2", "false")
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)

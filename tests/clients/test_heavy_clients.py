@@ -23,6 +23,8 @@ def test_text_generation(ray_url):
     assert len(best.details.best_of_sequences) == 1
     with pytest.raises(text_generation.errors.ValidationError, match="8192"):
         client.generate(COUNTING, max_new_tokens=9000)
+    asked = [text_generation.types.Message(role="user", content=QUESTION)]
+    assert "Paris" in client.chat(asked, max_tokens=10, temperature=0).choices[0].message.content
 
 
 def assert_tool_loop(chat):

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import BadRequestError, ValidationError
 
-from tests.clients.common import ASK, COUNTING, KEY, Capital, disc
+from tests.clients.common import ASK, COUNTING, KEY, Capital, data_uri, disc
 from tests.media.samples import encode
 
 
@@ -44,6 +44,15 @@ def test_chat_completion(hub):
 def test_image_to_text(url):
     client = InferenceClient(f"{url}/models/eyes?max_new_tokens=16", api_key=KEY)
     assert "green" in client.image_to_text(encode(disc("green"), "JPEG")).generated_text.lower()
+
+
+@pytest.mark.slow
+def test_an_image_in_markdown(ray_url):
+    """The bare route wraps the text in a chat, and /generate takes it as the whole prompt."""
+    question = f"![]({data_uri(disc('blue'))})What colour is the circle?"
+    for route, prompt in (("", question), ("/generate", f"<|im_start|>User:{question}<end_of_utterance>\nAssistant:")):
+        client = InferenceClient(f"{ray_url}/models/eyes{route}", api_key=KEY)
+        assert "blue" in client.text_generation(prompt, max_new_tokens=8).lower()
 
 
 def test_summarization(hub):

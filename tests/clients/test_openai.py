@@ -32,6 +32,18 @@ def test_a_list_of_prompts_and_a_stop(sdk):
     assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [(" four", "stop"), (" 4, ", "length")]
 
 
+def test_the_options_of_vllm(local_sdk):
+    def complete(**options):
+        return local_sdk.completions.create(**GREEDY, prompt=COUNTING, max_tokens=8, extra_body=options).choices[0]
+
+    for choice in ("C++ / 1.5 (é)", "a\n\\d-#&~\"'"):
+        assert complete(guided_choice=[choice], max_completion_tokens=30).text == choice
+    comma = 28
+    stopped = complete(stop_token_ids=[comma])
+    assert (stopped.text, stopped.finish_reason) == (" four", "stop")
+    assert complete(stop=", fi", include_stop_str_in_output=True).text == " four, fi"
+
+
 def test_parse(sdk):
     reply = sdk.chat.completions.parse(**GREEDY, messages=ASK, response_format=Capital, max_tokens=40)
     assert reply.choices[0].message.parsed.city == "Paris"

@@ -95,5 +95,7 @@ def test_every_example_in_the_docs_works(url):
             filled = path.format(**{parameter["name"]: parameter["example"] for parameter in operation["parameters"]})
             reply = client.request(method, filled, json=example)
             assert reply.status_code == 200 and '"error_type"' not in reply.text, (path, reply.text)
-            if example and not path.endswith("/tokenize"):
+            if path.endswith("/count_tokens"):
+                assert reply.json()["input_tokens"] > 0
+            elif example and not path.endswith("/tokenize"):
                 assert ("Paris" if "France" in str(example) else "four") in reply.text, (path, reply.text)
