@@ -18,9 +18,9 @@ from PIL.PngImagePlugin import PngInfo
 from tests.media.samples import as_base64, encode, noise, transparent_png
 
 CHAT = "/v1/chat/completions"
-HANG_SECONDS = 120
 HEALTH_SECONDS = 10
 BURST_PAUSE_SECONDS = 15
+RETRY_AFTER_SECONDS = 1
 LEAK = re.compile(r"Traceback|site-packages|/tmp/")
 
 
@@ -84,9 +84,9 @@ class Traffic:
         self._random = random.Random(0)
         self._answers: dict[Question, str] = {}
 
-    async def learn_answers(self) -> None:
+    async def learn_answers(self, questions: tuple[Question, ...] = (*TEXTS, *PICTURES, *NOISES)) -> None:
         """Each question is asked once on the idle server. Under load it must get the very same text."""
-        for question in (*TEXTS, *PICTURES, *NOISES):
+        for question in questions:
             answer = await self._ask(question, stream=False)
             if not answer or question.truth not in answer.lower():
                 raise WrongReply(f"{question.model} answered {answer!r} to {question.text!r} on the idle server")
@@ -105,27 +105,46 @@ class Traffic:
             while time.monotonic() + BURST_PAUSE_SECONDS < deadline:
                 await asyncio.sleep(BURST_PAUSE_SECONDS)
                 questions = self._random.choice((TEXTS[:3], TEXTS[3:], NOISES))
-                await asyncio.gather(*(self._count("burst", self._any(questions)) for _ in range(10 * self._capacity)))
+                await asyncio.gather(
+                    *(self._count("burst", self.ask_any(questions)) for _ in range(10 * self._capacity))
+                )
 
         await asyncio.gather(
-            *(repeat("text", lambda: self._any(TEXTS), 0.2) for _ in range(2)),
-            *(repeat("image", lambda: self._any(NOISES), 0.05) for _ in range(3)),
-            repeat("image", lambda: self._any(PICTURES), 5),
+            *(repeat("text", lambda: self.ask_any(TEXTS), 0.2) for _ in range(2)),
+            *(repeat("image", lambda: self.ask_any(NOISES), 0.05) for _ in range(3)),
+            repeat("image", lambda: self.ask_any(PICTURES), 5),
             repeat("bad", self._bad, 0.25),
             *(repeat("disconnect", self._disconnect, 0.5) for _ in range(2)),
             repeat("health", self._health, 0.25),
             bursts(),
         )
 
-    async def _count(self, kind: str, request: Awaitable[str]) -> None:
+    async def crowd(self, questions: tuple[Question, ...], clients: int, seconds: float) -> None:
+        """Each client asks again as soon as it has an answer, or after a 429 when its Retry-After has passed."""
+        deadline = time.monotonic() + seconds
+
+        async def client() -> None:
+            while time.monotonic() < deadline:
+                if await self._count("crowd", self.ask_any(questions)) != "right":
+                    await asyncio.sleep(RETRY_AFTER_SECONDS)
+
+        async def watch() -> None:
+            while time.monotonic() < deadline:
+                await self._count("health", self._health())
+                await asyncio.sleep(0.25)
+
+        await asyncio.gather(watch(), *(client() for _ in range(clients)))
+
+    async def _count(self, kind: str, request: Awaitable[str]) -> str:
         try:
             outcome = await request
         except (WrongReply, aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
             outcome = "failed"
             self.failures.append(f"{kind}: {error!r}"[:400])
         self.outcomes[kind, outcome] += 1
+        return outcome
 
-    async def _any(self, questions: tuple[Question, ...]) -> str:
+    async def ask_any(self, questions: tuple[Question, ...]) -> str:
         question = self._random.choice(questions)
         answer = await self._ask(question, stream=self._random.random() < 0.5)
         if answer is None:
