@@ -65,7 +65,7 @@ async def _measure(server: Server, requests: list[HeavyRequest]) -> Conditions:
             rows.append([request.name, sizes, *times, *memory[:3], "; pool ".join(memory[3:])])
             print(*rows[-1], sep=" | ", file=sys.stderr)
             waits += [health, small]
-            kept += [after[name] - before[name] for name in processes]
+            kept += [after[name] - before[name] for name in processes if name != "proxy"]  # which is Ray's own
         same_processes = processes_of(server, DEPLOYMENTS) == processes
     head = ["Request", "MB in / out", "Seconds", "Slowest `/health`, ms", "Slowest small request, ms"]
     print_table([*head, "Proxy, MB", "Ingress, MB", "Offload process, MB", "Replica, MB"], rows)
@@ -75,7 +75,9 @@ async def _measure(server: Server, requests: list[HeavyRequest]) -> Conditions:
         f"`/health` and the small request always answered within {MOST_SECONDS} s": all(
             seconds < MOST_SECONDS for seconds in waits
         ),
-        f"No process kept {MOST_KEPT_MEGABYTES} MB of a request": all(size < MOST_KEPT_MEGABYTES for size in kept),
+        f"No process of ours kept {MOST_KEPT_MEGABYTES} MB of a request": all(
+            size < MOST_KEPT_MEGABYTES for size in kept
+        ),
         "No process was replaced": same_processes,
     }
 

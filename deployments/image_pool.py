@@ -13,7 +13,7 @@ from deployments.protocol import MediaSource, PreparedMedia
 from deployments.protocol.errors import ModelyardError
 from deployments.protocol.packed import unpack
 from deployments.serving.logs import log_through_serve
-from deployments.serving.memory import MemoryReturn
+from deployments.serving.memory import MemoryReturn, exempt_from_collection
 from deployments.serving.metrics import PoolMetrics
 from deployments.serving.ports import listen_where_ray_does
 
@@ -26,6 +26,7 @@ class ImagePool:
         limit_spinning()
         from deployments.media.pipeline import MediaPipeline  # brings torch, which importers of this module do without
 
+        exempt_from_collection()
         log_through_serve()
         listen_where_ray_does()
         self._pipeline = MediaPipeline(release.settings)

@@ -12,7 +12,7 @@ from deployments.offload.relay import OffloadProcess, offload_heavy_requests
 from deployments.planning.release import Release
 from deployments.serving.backend import ServeBackend
 from deployments.serving.logs import log_through_serve
-from deployments.serving.memory import ReturningMemory
+from deployments.serving.memory import ReturningMemory, exempt_from_collection, map_large_blocks
 from deployments.serving.monitor import Monitor
 from deployments.serving.ports import listen_where_ray_does
 from deployments.serving.startup import report_startup
@@ -21,6 +21,8 @@ from deployments.serving.startup import report_startup
 class Ingress:
     def __init__(self, release: Release, _deployments: list[DeploymentHandle]) -> None:
         """Serve deploys only what is bound to the ingress. We find handles by name, since a release may add models."""
+        exempt_from_collection()
+        map_large_blocks()
         log_through_serve()
         listen_where_ray_does()
         api_key = os.environ.get("MODELYARD_API_KEY", "").strip() or None

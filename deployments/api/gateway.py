@@ -112,7 +112,8 @@ class Gateway:
             size += len(chunk)
             if size > limit:
                 raise refusal
-        return b"".join(chunks)
+        # A large join does not hold the interpreter lock.
+        return await asyncio.to_thread(b"".join, chunks) if size > wire.PIECE_BYTES else b"".join(chunks)
 
 
 class Sender:

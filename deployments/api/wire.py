@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 Json = dict[str, Any]
 
 PIECE_BYTES = 2**20
+PIECE_SECONDS = 0.02  # Serve never makes a writer wait, and would pass on all the pieces that pile up as one message
 
 
 def encode(value: Any, ascii_only: bool = False) -> bytes:
@@ -35,7 +36,7 @@ async def send_in_pieces(send: Send, message: Message) -> None:
     if len(message.get("body", b"")) > PIECE_BYTES:
         for piece in pieces(message["body"]):
             await send({**message, "body": piece, "more_body": True})
-            await asyncio.sleep(0)
+            await asyncio.sleep(PIECE_SECONDS)
         message = {**message, "body": b""}
     await send(message)
 

@@ -40,12 +40,13 @@ class GenerativeModel(Family):
         return max(1, 0.75 * model.max_batch)  # growing before the batch is full leaves the new replica time to load
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
-        from deployments.serving.memory import MemoryReturn
+        from deployments.serving.memory import MemoryReturn, exempt_from_collection
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "Worker":
             from deployments.worker.worker import Worker
 
+            exempt_from_collection()
             device = choose_device(release)
             share, threads = release.placement.gpus or 1.0, choose_threads(release.settings, device)
             return Worker(release.name, release.settings, None, device, gpu_share=share, threads=threads)
@@ -58,7 +59,7 @@ class GenerativeModel(Family):
 
     async def stream(self, request: Request, prepared: Prepared) -> AsyncGenerator[Reply | ModelyardError, None]:
         try:
-            with self._memory.after_request():
+            with self._memory.after_heavy_request(request.prompt):
                 async with aclosing(self._generate(request, prepared)) as batches:
                     async for events in batches:
                         yield self._version, to_batch(events)
@@ -67,7 +68,7 @@ class GenerativeModel(Family):
 
     async def complete(self, request: Request, prepared: Prepared) -> Reply | ModelyardError:
         try:
-            with self._memory.after_request():
+            with self._memory.after_heavy_request(request.prompt):
                 async with aclosing(self._generate(request, prepared)) as batches:
                     return self._version, to_batch([event async for events in batches for event in events])
         except ModelyardError as error:
@@ -83,7 +84,7 @@ class GenerativeModel(Family):
     async def count_tokens(self, request: Request, prepared: Prepared) -> int | ModelyardError:
         media: list[Media] = []
         try:
-            with self._memory.after_request():
+            with self._memory.after_heavy_request(request.prompt):
                 media = await self._take_media(request, prepared)
                 return await self._worker.count_tokens(_unpacked(request), media)
         except ModelyardError as error:

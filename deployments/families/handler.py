@@ -76,7 +76,7 @@ class HandlerModel(Family):
             began = time.monotonic()
 
         try:
-            with self._memory.after_request():
+            with self._memory.after_heavy_request(call.body):
                 return await self._handler.call(call, limits, begin), time.monotonic() - began
         except ModelyardError as error:
             return error

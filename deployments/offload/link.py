@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Message
 
 from deployments.api.call import Call
+from deployments.api.wire import PIECE_BYTES
 from deployments.config import Settings
 
 LENGTH_BYTES = 8
@@ -74,6 +75,7 @@ class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
+        self.last_size = 0  # of the last message received, in bytes
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Link":
@@ -82,9 +84,12 @@ class Link:
     def post(self, message: Any) -> None:
         """Sends without waiting. A closed link drops the message, and `receive` is what reports it."""
         if not self._writer.is_closing():
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._writer.write(len(data).to_bytes(LENGTH_BYTES))
-            self._writer.write(data)
+            buffers: list[pickle.PickleBuffer] = []
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append)
+            self._writer.write((1 + len(buffers)).to_bytes(LENGTH_BYTES))
+            for part in (memoryview(data), *(buffer.raw() for buffer in buffers)):
+                self._writer.write(len(part).to_bytes(LENGTH_BYTES))
+                self._writer.write(part)
 
     async def send(self, message: Any) -> None:
         """Waits while the other side is behind."""
@@ -96,10 +101,20 @@ class Link:
         """Raises EOFError once the other side has gone."""
         await asyncio.sleep(0)  # reading from a full buffer would not let any other task run
         try:
-            length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
-            return pickle.loads(await self._reader.readexactly(length))
+            data, *buffers = [await self._read_part() for _ in range(await self._read_number())]
         except ConnectionError:
             raise EOFError from None
+        self.last_size = len(data) + sum(map(len, buffers))
+        return pickle.loads(data, buffers=buffers)
+
+    async def _read_number(self) -> int:
+        return int.from_bytes(await self._reader.readexactly(LENGTH_BYTES))
+
+    async def _read_part(self) -> bytearray:
+        length, part = await self._read_number(), bytearray()
+        while len(part) < length:
+            part += await self._reader.readexactly(min(PIECE_BYTES, length - len(part)))
+        return part
 
     def close(self) -> None:
         self._writer.transport.abort()

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import sys
@@ -17,9 +18,10 @@ from deployments.api.call import Call
 from deployments.offload.backend import LinkedBackend
 from deployments.offload.link import Done, Job, Link, Write
 from deployments.protocol.errors import ModelyardError
-from deployments.serving.memory import MemoryReturn
+from deployments.serving.memory import MemoryReturn, exempt_from_collection
 
 COLLECT_AFTER = 100_000  # new objects; at Python's default, most of the time for a large body goes to the collector
+NICENESS = 19  # where cores are few, the ingress and the models come first
 
 
 class Runner:
@@ -79,6 +81,7 @@ async def _answer(job: Job, call: Call, link: Link) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # after Ctrl-C, requests under way are still answered
-    gc.freeze()
+    os.nice(NICENESS)
+    exempt_from_collection()
     gc.set_threshold(COLLECT_AFTER)
     asyncio.run(Runner().serve(socket.socket(fileno=sys.stdin.fileno())))

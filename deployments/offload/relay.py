@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.api import wire
 from deployments.api.weight import Heavy
-from deployments.config import Settings
+from deployments.config import MEGABYTE, Settings
 from deployments.offload.link import Ask, Cancel, Done, End, Item, Job, Link, Write
 from deployments.protocol import Backend
 from deployments.protocol.errors import ModelyardError, Overloaded, Unavailable
@@ -27,6 +27,9 @@ from deployments.protocol.errors import ModelyardError, Overloaded, Unavailable
 logger = logging.getLogger(__name__)
 
 SCOPE_KEYS = ("type", "method", "path", "path_params", "query_string", "headers")
+# Serve sends all calls in turn, so other requests would wait behind a list's large prompts if these came in a burst.
+ASK_BYTES_A_SECOND = 4 * MEGABYTE
+LONGEST_ASK_PAUSE = 0.2
 
 
 class OffloadProcess:
@@ -121,6 +124,7 @@ async def _serve(link: Link, backend: Backend, send: Send) -> None:
                 case Ask() as ask:
                     tasks[ask.number] = asyncio.create_task(_answer(link, backend, ask))
                     del ask  # it may hold the whole prompt
+                    await asyncio.sleep(min(link.last_size / ASK_BYTES_A_SECOND, LONGEST_ASK_PAUSE))
                 case Cancel(number):
                     tasks[number].cancel()
                 case Done(None):

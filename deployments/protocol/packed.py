@@ -5,15 +5,19 @@ Pickling or unpickling a million objects holds Python's interpreter lock for sec
 
 import pickle
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, SupportsIndex, TypeVar
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Packed(Generic[Value]):
-    data: bytes  # the value, pickled
+    data: bytes | memoryview  # the value, pickled
     outline: Any = None  # the little that the ingress has to know of it
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Lets Ray and the offload link carry the data beside the pickle, which saves copying it in and out."""
+        return Packed, (pickle.PickleBuffer(self.data) if int(protocol) >= 5 else bytes(self.data), self.outline)
 
 
 def pack(value: Value, outline: Any = None) -> Packed[Value]:

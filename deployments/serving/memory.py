@@ -8,15 +8,31 @@ import asyncio
 import ctypes
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 import psutil
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.config import MEGABYTE
+from deployments.protocol.packed import Packed
 
 GROWTH_BYTES = 4 * MEGABYTE
 DELAY_SECONDS = 2  # Ray still holds the reply when a request ends; this also bounds how often memory is returned
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+
+
+def exempt_from_collection() -> None:
+    """Call it once the imports are done. Walking torch's and transformers' objects stops every thread for 0.3 s."""
+    gc.freeze()
+
+
+def map_large_blocks() -> None:
+    """Makes glibc unmap each large block as it is freed. Too slow for a model, which frees many in every step.
+
+    By default, a thread that has freed a large block keeps up to 64 MB from then on, which no trimming reaches.
+    """
+    with suppress(OSError, AttributeError):  # other C libraries have no such call
+        ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, MEGABYTE // 2)
 
 
 class MemoryReturn:
@@ -35,6 +51,10 @@ class MemoryReturn:
             if self._process.memory_info().rss - before > GROWTH_BYTES and not loop.is_closed():
                 self._again = self._timer is not None
                 self._timer = self._timer or loop.call_later(DELAY_SECONDS, self._give_back)
+
+    def after_heavy_request(self, content: object) -> AbstractContextManager[None]:
+        """For a model, whose caches make it grow in ordinary requests too. A heavy request's content comes packed."""
+        return self.after_request() if isinstance(content, Packed) else nullcontext()
 
     def _give_back(self) -> None:
         loop = asyncio.get_running_loop()

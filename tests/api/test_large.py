@@ -20,7 +20,7 @@ from deployments.offload.relay import OffloadProcess, offload_heavy_requests
 from deployments.protocol import Event, Finish, MediaSource, Token
 from deployments.protocol.errors import Overloaded
 from deployments.protocol.events import PACKED_TOKENS, outline_of, to_batch
-from deployments.protocol.packed import Packed, unpack
+from deployments.protocol.packed import Packed, pack, unpack
 from deployments.serving import memory
 from deployments.serving.affinity import prefix_hashes
 from tests.api.scripted import MODELS, PROMPT, TOOLS, USER, ScriptedBackend, events, make_app, word
@@ -303,3 +303,26 @@ async def test_memory_is_given_back_only_after_a_request_that_took_some(monkeypa
         assert trims == ([None] if size else [])  # None: the cycle had been collected
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("prompt", "expected"), [("Hi", []), (pack("Hi"), ["trimmed"])])
+async def test_a_model_gives_memory_back_only_after_a_heavy_request(monkeypatch, prompt, expected):
+    trims = []
+    monkeypatch.setattr(memory, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(memory, "_trim", lambda: trims.append("trimmed"))
+    with memory.MemoryReturn().after_heavy_request(prompt):
+        cache = Cycle(16 * memory.GROWTH_BYTES)
+    await asyncio.sleep(0.01)
+    await asyncio.get_running_loop().shutdown_default_executor()
+    assert cache.data and trims == expected
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_packed_value_can_be_passed_on_again_and_again(protocol):
+    packed = pack(["é" * 100_000], outline=3)
+    for _ in range(2):
+        beside = []
+        data = pickle.dumps(packed, protocol, **({"buffer_callback": beside.append} if protocol == 5 else {}))
+        assert (len(data) < 1000) == (protocol == 5)
+        packed = pickle.loads(data, buffers=beside)
+    assert (unpack(packed), packed.outline) == (["é" * 100_000], 3)
