@@ -1,6 +1,7 @@
 """Many quick requests that end in every way, with the memory of each process read at rest after each round."""
 
 import asyncio
+import io
 import random
 import sys
 from collections import Counter
@@ -22,13 +23,14 @@ from benchmarks.soak_common import (
 )
 from benchmarks.soak_requests import CHAT, COMPLETIONS
 from deployments.api import weight
+from deployments.serving import memory
 from tests.support.server import Server, running_server
 
 DEPLOYMENTS = ("ingress", "tiny", "handler")
 CLIENTS = 16
 ROUNDS = 10
 MOST_BYTES = 200  # of growth for each request of the second half
-SETTLE_SECONDS = 1
+SETTLE_SECONDS = memory.DELAY_SECONDS + 2
 LEAVES = 0  # in place of a status: the client hangs up
 
 
@@ -72,6 +74,13 @@ async def _client(session: aiohttp.ClientSession, numbers: Iterator[int], failur
                 failures.append(f"{path}: expected {status}, got {reply.status}: {text[:200]}")
 
 
+async def _have_garbage_collected(session: aiohttp.ClientSession) -> None:
+    """Python's own full collections are thousands of requests apart. A heavy request brings one on in each process."""
+    async with session.post("/generate", data=io.BytesIO(b'{"inputs": "%s"}' % (b"many words " * 10**6))) as refusal:
+        await refusal.read()
+    await asyncio.sleep(SETTLE_SECONDS)
+
+
 async def _measure(server: Server, each_round: int) -> Conditions:
     failures: list[str] = []
     sizes, seen = [], Counter[object]()
@@ -79,7 +88,7 @@ async def _measure(server: Server, each_round: int) -> Conditions:
         for done in range(0, ROUNDS * each_round, each_round):
             numbers = iter(range(done, done + each_round))
             await asyncio.gather(*(_client(session, numbers, failures) for _ in range(CLIENTS)))
-            await asyncio.sleep(SETTLE_SECONDS)
+            await _have_garbage_collected(session)
             processes = processes_of(server, DEPLOYMENTS)
             seen.update(processes.values())
             sizes.append(private_megabytes(processes))

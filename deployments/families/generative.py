@@ -40,7 +40,7 @@ class GenerativeModel(Family):
         return max(1, 0.75 * model.max_batch)  # growing before the batch is full leaves the new replica time to load
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
-        from deployments.serving.memory import MemoryReturn, exempt_from_collection
+        from deployments.serving.memory import ModelMemoryReturn, exempt_from_collection
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "Worker":
@@ -53,7 +53,7 @@ class GenerativeModel(Family):
 
         self._name = release.name
         self._version = release.version
-        self._memory = MemoryReturn()
+        self._memory = ModelMemoryReturn()
         self._worker = await start_replica(release.name, load)
         self._reporter = Reporter(release, self._worker.info, self._worker.load)
 

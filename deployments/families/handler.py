@@ -43,7 +43,7 @@ class HandlerModel(Family):
         return 2  # one call running and one waiting
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
-        from deployments.serving.memory import MemoryReturn
+        from deployments.serving.memory import ModelMemoryReturn
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         model = release.settings
@@ -61,7 +61,7 @@ class HandlerModel(Family):
             return Handler(folder), device
 
         self._name = release.name
-        self._memory = MemoryReturn()
+        self._memory = ModelMemoryReturn()
         self._handler, device = await start_replica(release.name, load)
         self._reporter = Reporter(release, lambda: ModelInfo("handler", device=device), self._handler.load)
         logger.info("%s: ready", release.name)

@@ -18,7 +18,8 @@ from deployments.protocol.packed import Packed
 
 GROWTH_BYTES = 4 * MEGABYTE
 DELAY_SECONDS = 2  # Ray still holds the reply when a request ends; this also bounds how often memory is returned
-M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+LARGEST_HEAP_BLOCK = 32 * MEGABYTE  # as glibc sets it by itself, once a program has freed a block that large
 
 
 def exempt_from_collection() -> None:
@@ -29,10 +30,9 @@ def exempt_from_collection() -> None:
 def map_large_blocks() -> None:
     """Makes glibc unmap each large block as it is freed. Too slow for a model, which frees many in every step.
 
-    By default, a thread that has freed a large block keeps up to 64 MB from then on, which no trimming reaches.
+    By default, a thread that has freed a large block keeps up to 64 MB from then on, out of `malloc_trim`'s reach.
     """
-    with suppress(OSError, AttributeError):  # other C libraries have no such call
-        ctypes.CDLL("libc.so.6").mallopt(M_MMAP_THRESHOLD, MEGABYTE // 2)
+    _call_glibc("mallopt", M_MMAP_THRESHOLD, MEGABYTE // 2)
 
 
 class MemoryReturn:
@@ -52,16 +52,26 @@ class MemoryReturn:
                 self._again = self._timer is not None
                 self._timer = self._timer or loop.call_later(DELAY_SECONDS, self._give_back)
 
-    def after_heavy_request(self, content: object) -> AbstractContextManager[None]:
-        """For a model, whose caches make it grow in ordinary requests too. A heavy request's content comes packed."""
-        return self.after_request() if isinstance(content, Packed) else nullcontext()
-
     def _give_back(self) -> None:
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(DELAY_SECONDS, self._give_back) if self._again else None
         self._again = False
         gc.collect()
         loop.run_in_executor(None, _trim)  # unlike the collector, it runs without the interpreter lock
+
+
+class ModelMemoryReturn(MemoryReturn):
+    def after_heavy_request(self, content: object) -> AbstractContextManager[None]:
+        """A model's caches make it grow in ordinary requests too. A heavy request's content comes packed."""
+        return self.after_request() if isinstance(content, Packed) else nullcontext()
+
+    def _give_back(self) -> None:
+        """Also shrinks the heap of the thread that unpacks requests and packs replies, which takes a `free` there."""
+        super()._give_back()
+        _call_glibc("mallopt", M_MMAP_THRESHOLD, LARGEST_HEAP_BLOCK)
+        _call_glibc("mallopt", M_TRIM_THRESHOLD, 0)
+        bytes(MEGABYTE)
+        _call_glibc("mallopt", M_TRIM_THRESHOLD, 2 * LARGEST_HEAP_BLOCK)
 
 
 class ReturningMemory:
@@ -77,5 +87,9 @@ class ReturningMemory:
 
 
 def _trim() -> None:
-    with suppress(OSError, AttributeError):  # other C libraries have no such call
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
+    _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *arguments: int) -> None:
+    with suppress(OSError, AttributeError):  # other C libraries have no such calls
+        getattr(ctypes.CDLL("libc.so.6"), function)(*arguments)

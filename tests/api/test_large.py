@@ -310,7 +310,7 @@ async def test_a_model_gives_memory_back_only_after_a_heavy_request(monkeypatch,
     trims = []
     monkeypatch.setattr(memory, "DELAY_SECONDS", 0)
     monkeypatch.setattr(memory, "_trim", lambda: trims.append("trimmed"))
-    with memory.MemoryReturn().after_heavy_request(prompt):
+    with memory.ModelMemoryReturn().after_heavy_request(prompt):
         cache = Cycle(16 * memory.GROWTH_BYTES)
     await asyncio.sleep(0.01)
     await asyncio.get_running_loop().shutdown_default_executor()
