@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import linear_regression
 
 import aiohttp
 
@@ -23,13 +24,13 @@ from benchmarks.soak_common import (
 )
 from benchmarks.soak_requests import CHAT, COMPLETIONS
 from deployments.api import weight
-from deployments.serving import memory
+from deployments.serving import affinity, memory
 from tests.support.server import Server, running_server
 
 DEPLOYMENTS = ("ingress", "tiny", "handler")
 CLIENTS = 16
 ROUNDS = 10
-MOST_BYTES = 200  # of growth for each request of the second half
+MOST_BYTES = 200  # of growth for each request
 SETTLE_SECONDS = memory.DELAY_SECONDS + 2
 LEAVES = 0  # in place of a status: the client hangs up
 
@@ -74,6 +75,14 @@ async def _client(session: aiohttp.ClientSession, numbers: Iterator[int], failur
                 failures.append(f"{path}: expected {status}, got {reply.status}: {text[:200]}")
 
 
+async def _fill_the_routers_memory(session: aiohttp.ClientSession) -> None:
+    """It remembers a bounded number of prefixes, and would look like a leak until it has that many."""
+    for number in range(2 * affinity.REMEMBERED_HASHES // affinity.MAX_BLOCKS):
+        text = f"{number} ".ljust(affinity.MAX_BLOCKS * affinity.BLOCK_CHARACTERS, "1")
+        async with session.post("/generate", json={"inputs": text}) as refusal:
+            await refusal.read()
+
+
 async def _have_garbage_collected(session: aiohttp.ClientSession) -> None:
     """Python's own full collections are thousands of requests apart. A heavy request brings one on in each process."""
     async with session.post("/generate", data=io.BytesIO(b'{"inputs": "%s"}' % (b"many words " * 10**6))) as refusal:
@@ -85,6 +94,7 @@ async def _measure(server: Server, each_round: int) -> Conditions:
     failures: list[str] = []
     sizes, seen = [], Counter[object]()
     async with connect(server) as session:
+        await _fill_the_routers_memory(session)
         for done in range(0, ROUNDS * each_round, each_round):
             numbers = iter(range(done, done + each_round))
             await asyncio.gather(*(_client(session, numbers, failures) for _ in range(CLIENTS)))
@@ -93,11 +103,12 @@ async def _measure(server: Server, each_round: int) -> Conditions:
             seen.update(processes.values())
             sizes.append(private_megabytes(processes))
             print(done + each_round, {name: round(size, 1) for name, size in sizes[-1].items()}, file=sys.stderr)
-    half = ROUNDS // 2
-    growth = {name: (size - sizes[half - 1][name]) * 2**20 / (half * each_round) for name, size in sizes[-1].items()}
+    # The slope of a fitted line, since one reading can be a few MB off. The first round only warms up.
+    counts = [after * each_round for after in range(2, ROUNDS + 1)]
+    growth = {name: linear_regression(counts, [size[name] * 2**20 for size in sizes[1:]]).slope for name in sizes[-1]}
     shown = (1, *range(2, ROUNDS + 1, 2))
     rows = [[name, *(f"{sizes[after - 1][name]:.1f}" for after in shown), f"{growth[name]:+,.0f}"] for name in growth]
-    head = ["MB after", *(f"{after * each_round:,}" for after in shown), "Bytes for each request of the second half"]
+    head = ["MB after", *(f"{after * each_round:,}" for after in shown), "Growth, bytes a request"]
     print_table(head, rows)
     print_failures(failures)
     return {
