@@ -24,7 +24,7 @@ from benchmarks.soak_requests import CHAT, HELLO, REQUESTS, HeavyRequest
 from deployments.api import weight
 from tests.media.samples import encode, noise
 from tests.support.checkpoints import qwen3_5
-from tests.support.server import Server, running_server
+from tests.support.server import MODELYARD, Server, running_server
 
 DEPLOYMENTS = ("ingress", "images", "large", "vision", "handler")
 MOST_SECONDS = 0.5
@@ -38,7 +38,7 @@ def run(folder: Path, only: str) -> Conditions:
     llama = tiny_llama(folder)
     vision = {"family": "vision", "source": str(folder / "qwen3_5"), "cache_mb": 4, "threads": 1}
     models = {"large": llama, "small": llama, "vision": vision, "handler": counting_handler(folder)}
-    with running_server({"device": "cpu", "models": models}) as server:
+    with running_server({"device": "cpu", "models": models}, program=[*MODELYARD, "serve"]) as server:
         return asyncio.run(_measure(server, [request for request in REQUESTS if re.search(only, request.name)]))
 
 
@@ -65,7 +65,7 @@ async def _measure(server: Server, requests: list[HeavyRequest]) -> Conditions:
             rows.append([request.name, sizes, *times, *memory[:3], "; pool ".join(memory[3:])])
             print(*rows[-1], sep=" | ", file=sys.stderr)
             waits += [health, small]
-            kept += [after[name] - before[name] for name in processes if name != "proxy"]  # which is Ray's own
+            kept += [after[name] - before[name] for name in processes]
         same_processes = processes_of(server, DEPLOYMENTS) == processes
     head = ["Request", "MB in / out", "Seconds", "Slowest `/health`, ms", "Slowest small request, ms"]
     print_table([*head, "Proxy, MB", "Ingress, MB", "Offload process, MB", "Replica, MB"], rows)
@@ -75,9 +75,7 @@ async def _measure(server: Server, requests: list[HeavyRequest]) -> Conditions:
         f"`/health` and the small request always answered within {MOST_SECONDS} s": all(
             seconds < MOST_SECONDS for seconds in waits
         ),
-        f"No process of ours kept {MOST_KEPT_MEGABYTES} MB of a request": all(
-            size < MOST_KEPT_MEGABYTES for size in kept
-        ),
+        f"No process kept {MOST_KEPT_MEGABYTES} MB of a request": all(size < MOST_KEPT_MEGABYTES for size in kept),
         "No process was replaced": same_processes,
     }
 
