@@ -6,7 +6,6 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from statistics import linear_regression
 
@@ -68,11 +67,15 @@ async def _client(session: aiohttp.ClientSession, numbers: Iterator[int], failur
     for number in numbers:
         path, body, status = _request(number)
         patience = random.uniform(0.01, 0.3) if status == LEAVES else None
-        with suppress(*[TimeoutError] * (status == LEAVES)):
+        try:
             async with asyncio.timeout(patience), session.request("POST" if body else "GET", path, json=body) as reply:
                 text = await reply.text()
-            if reply.status != (status or 200):
-                failures.append(f"{path}: expected {status}, got {reply.status}: {text[:200]}")
+        except TimeoutError:
+            if status != LEAVES:
+                raise
+            continue
+        if reply.status != (status or 200):
+            failures.append(f"{path}: expected {status}, got {reply.status}: {text[:200]}")
 
 
 async def _fill_the_routers_memory(session: aiohttp.ClientSession) -> None:

@@ -15,9 +15,9 @@ import aiohttp
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from benchmarks.soak_requests import CHAT, COMPLETIONS
 from tests.media.samples import as_base64, encode, noise, transparent_png
 
-CHAT = "/v1/chat/completions"
 HEALTH_SECONDS = 10
 BURST_PAUSE_SECONDS = 15
 RETRY_AFTER_SECONDS = 1
@@ -158,7 +158,7 @@ class Traffic:
         options = {"max_tokens": 8, "stream": stream, "seed": question.seed} | options
         options["temperature"] = 0 if question.seed is None else 0.8
         if question.model == "t5":
-            path, body = "/v1/completions", {"model": "t5", "prompt": question.text} | options
+            path, body = COMPLETIONS, {"model": "t5", "prompt": question.text} | options
         else:
             image = question.picture and self._as_new_file(question.picture)
             path, body = CHAT, _chat(question.model, question.text, image, **options)
