@@ -86,7 +86,25 @@ def _parser() -> argparse.ArgumentParser:
 
     fetch = command("fetch", "download the files that a config's models and adapters need to start offline")
     fetch.add_argument("config", type=Path, metavar="CONFIG")
+
+    _add_batch_options(command("batch", "send each row of a file to a running server; a second run does what is left"))
     return parser
+
+
+def _add_batch_options(batch: argparse.ArgumentParser) -> None:
+    batch.add_argument("source", type=Path, metavar="IN", help="OpenAI's batch JSONL; with --model, a JSONL or CSV")
+    batch.add_argument("output", type=Path, metavar="OUT", help="the results as JSONL; with --model, also *.csv")
+    batch.add_argument("--url", default="http://127.0.0.1:8000", help="the server (default: %(default)s)")
+    batch.add_argument("--concurrency", type=_count, default=512, metavar="N", help="at most (default: %(default)s)")
+    batch.add_argument("--encoding", default="utf-8", help="of IN (default: %(default)s)")
+    batch.add_argument("--force", action="store_true", help="drop the results in OUT that match no row of IN")
+    prompts = batch.add_argument_group("for a file of prompts")
+    prompts.add_argument("--model", metavar="NAME", help="the model or adapter that answers them")
+    prompts.add_argument("--column", metavar="NAME", help="default: prompt, text, input(s), messages or the only one")
+    prompts.add_argument("--system", metavar="TEXT", help="a system message before each prompt")
+    prompts.add_argument(
+        "--set", dest="settings", action="append", default=[], metavar="KEY=VALUE", help="such as max_tokens=100"
+    )
 
 
 def _add_source_options(parser: argparse.ArgumentParser) -> None:
