@@ -69,6 +69,8 @@ def _bind_model(release: ModelRelease, settings: Settings) -> serve.Application:
     if model.traits.runs_own_code:
         # Calls wait in the ingress rather than behind a slow one, so that a new replica takes its share of them.
         options["max_ongoing_requests"] = 2
+    elif model.traits.pools:
+        options["max_ongoing_requests"] = model.capacity
     else:
         # Nothing should wait in Serve's queue, where the scheduler cannot see it and no 429 is sent. Each request
         # that a replica holds may be a list, with up to a batch of prompts under way.

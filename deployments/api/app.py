@@ -25,6 +25,8 @@ from deployments.api.openai.chat import chat_completions
 from deployments.api.openai.completions import completions
 from deployments.api.openai.responses import responses
 from deployments.api.openapi import Route, document
+from deployments.api.pooling import cohere, hub, tei
+from deployments.api.pooling.openai import embeddings
 from deployments.config import Settings
 from deployments.protocol import AdapterSource, Backend
 
@@ -37,19 +39,26 @@ MODEL_ROUTES: tuple[Route, ...] = (
     ("POST", "/v1/responses", responses),
     ("POST", "/v1/messages", anthropic.messages),
     ("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
+    ("POST", "/v1/embeddings", embeddings),
+    ("POST", "/v1/rerank", cohere.rerank),
+    ("POST", "/v2/rerank", cohere.rerank),
     ("GET", "/v1/models", info.list_models),
     ("GET", "/v1/models/{id:path}", info.get_model),
     ("POST", "", huggingface.predict),
     ("POST", "/generate", huggingface.generate),
     ("POST", "/generate_stream", huggingface.generate_stream),
     ("POST", "/tokenize", huggingface.tokenize),
+    ("POST", "/embed", tei.embed),
+    ("POST", "/rerank", tei.rerank),
+    ("POST", "/predict", huggingface.predict_as_tei),
     ("GET", "/info", info.info),
 )
 ROUTES: tuple[Route, ...] = (
     *((method, path or "/", endpoint) for method, path, endpoint in MODEL_ROUTES),
-    ("POST", "/predict", huggingface.predict),
     ("GET", "/health", info.health),
     *((method, "/models/{name}" + path, endpoint) for method, path, endpoint in MODEL_ROUTES),
+    ("POST", "/models/{name}/pipeline/feature-extraction", hub.extract_features),
+    ("POST", "/models/{name}/pipeline/sentence-similarity", hub.extract_features),
     ("GET", "/models/{name}/health", info.model_health),
 )
 

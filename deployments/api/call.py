@@ -11,8 +11,19 @@ from typing import Annotated, Any
 import fastapi
 
 from deployments.api import body, limits, names, weight
+from deployments.api.interfaces import check_interface
 from deployments.config import Settings
-from deployments.protocol import AdapterSource, Backend, Event, MediaSource, Request, Span
+from deployments.families.base import Interface
+from deployments.protocol import (
+    AdapterSource,
+    Backend,
+    Event,
+    MediaSource,
+    PoolingRequest,
+    PoolingResult,
+    Request,
+    Span,
+)
 from deployments.protocol.errors import InvalidRequest, ModelyardError, Unavailable
 from deployments.protocol.packed import unpack
 
@@ -58,9 +69,13 @@ class Call:
             raise InvalidRequest(f"This request asks for two adapters, '{self.name}' and '{chosen}'.", "adapter_id")
         self.name = chosen
 
-    def refuse_handler(self) -> None:
-        if self.settings.models[self.model].traits.runs_own_code:
-            raise InvalidRequest(f"'{self.model}' runs its own handler.py, and answers only POST /models/{self.model}.")
+    def require(self, interface: Interface) -> None:
+        """Refuses a model of another kind than the route is for."""
+        check_interface(self.settings, self.model, interface)
+
+    async def pool(self, request: PoolingRequest) -> PoolingResult:
+        self._offload_if(weight.is_heavy_pooling(request))
+        return await self.backend.pool(self.model, request)
 
     def generate(self, request: Request, media: list[MediaSource]) -> Batches:
         self._check(request, media)
@@ -103,7 +118,7 @@ class Call:
             raise weight.Heavy
 
     def _check(self, request: Request, media: list[MediaSource]) -> None:
-        self.refuse_handler()
+        self.require("generate")
         if media and not self.settings.models[self.model].traits.reads_media:
             raise InvalidRequest(f"'{self.name}' is a text model and cannot read the {media[0].kind}.", "messages")
         limits.check_request(self.settings.limits, request, media)

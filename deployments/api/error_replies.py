@@ -102,4 +102,4 @@ def error_event(body: wire.Json, path: str) -> bytes:
 def dialect_of(path: str) -> Dialect:
     if re.match(r"(/models/[^/]+)?/v1/messages(/|$)", path):
         return "Anthropic"
-    return "OpenAI" if re.match(r"(/models/[^/]+)?/v1(/|$)", path) else "Hugging Face"
+    return "OpenAI" if re.match(r"(/models/[^/]+)?/(v1(/|$)|v2/rerank$)", path) else "Hugging Face"

@@ -10,7 +10,7 @@ from deployments.api.call import Call, CurrentCall
 from deployments.api.names import hub_id, resolve
 from deployments.api.wire import Json, JsonReply
 from deployments.config import ModelSettings
-from deployments.protocol import AdapterStatus, ModelStatus
+from deployments.protocol import AdapterStatus, ModelInfo, ModelStatus
 from deployments.protocol.errors import Unavailable
 
 VERSION = version("modelyard")
@@ -60,9 +60,9 @@ async def info(call: CurrentCall) -> Response:
             "max_batch_size": model.max_batch,
             "max_best_of": limits.n,
             "max_stop_sequences": limits.stops,
-            "max_client_batch_size": limits.prompts,
+            "max_client_batch_size": limits.texts if model.traits.pools else limits.prompts,
             # TGI's clients need integers here, so 0 stands for a context that is not known yet.
-            "max_input_tokens": context - 1 if context else 0,
+            "max_input_tokens": context - (not model.traits.pools) if context else 0,
             "max_total_tokens": context or 0,
             "validation_workers": 1,
             "router": "modelyard",
@@ -125,12 +125,22 @@ def _summary(call: Call, name: str, status: ModelStatus) -> Json:
         "has_chat_template": status.info and status.info.has_chat_template,
         "capabilities": _capabilities(model, status),
         "max_model_len": _context(model, status),
+    } | (_pooling(status.info) if model.traits.pools else {})
+
+
+def _pooling(loaded: ModelInfo | None) -> Json:
+    """Each is null while no replica has loaded the model."""
+    classifier = loaded and loaded.classifier
+    return {
+        "dimensions": loaded and loaded.dimensions,
+        "prompt_names": loaded and loaded.prompt_names,
+        "labels": classifier and classifier.labels,
     }
 
 
 def _capabilities(model: ModelSettings, status: ModelStatus) -> Json:
     """Tools and thinking depend on the chat template, so they are null while no replica has loaded it."""
-    if model.traits.runs_own_code:  # a handler takes no chats, whatever its own code can do
+    if model.traits.interface != "generate":  # a handler takes no chats, whatever its own code can do
         return {"images": False, "tools": False, "thinking": False}
     return {
         "images": model.traits.reads_media,

@@ -19,13 +19,17 @@ from deployments.api.names import PLACEHOLDERS
 from deployments.api.openai.chat import ChatBody, chat_completions
 from deployments.api.openai.completions import CompletionBody, completions
 from deployments.api.openai.responses import ResponseBody, responses
+from deployments.api.pooling import cohere, hub, tei
+from deployments.api.pooling.openai import EmbeddingsBody, embeddings
 from deployments.api.wire import Json
 from deployments.config import Settings
+from deployments.families.base import Interface
 
 Route = tuple[str, str, Callable[..., Any]]
 QUESTION = "What is the capital of France?"
 OPENING = "one, two, three,"  # not a question: without its chat template, a chat model may reply with nothing
 ASK: Json = {"messages": [{"role": "user", "content": QUESTION}]}
+DOCUMENTS = ["The Seine flows north.", "Paris is the capital of France."]
 GREEDY = {"temperature": 0}
 KEY_HEADERS = {
     "key": {"type": "http", "scheme": "bearer"},
@@ -78,6 +82,7 @@ class Body:
     shape: type[BaseModel]
     example: Json
     streams: bool = True
+    interface: Interface = "generate"
 
 
 GENERATE = Body(GenerateBody, {"inputs": OPENING, "parameters": {"max_new_tokens": 8}})
@@ -91,14 +96,21 @@ BODIES: dict[Callable[..., Any], Body] = {
     huggingface.generate: GENERATE,
     huggingface.generate_stream: GENERATE,
     huggingface.tokenize: Body(huggingface.TokenizeBody, {"inputs": QUESTION}, streams=False),
+    huggingface.predict_as_tei: GENERATE,
+    embeddings: Body(EmbeddingsBody, {"input": DOCUMENTS}, False, "embed"),
+    tei.embed: Body(tei.EmbedBody, {"inputs": DOCUMENTS}, False, "embed"),
+    hub.extract_features: Body(hub.FeatureBody, {"inputs": DOCUMENTS}, False, "embed"),
+    cohere.rerank: Body(cohere.RerankBody, {"query": QUESTION, "documents": DOCUMENTS}, False, "classify"),
+    tei.rerank: Body(tei.TeiRerankBody, {"query": QUESTION, "texts": DOCUMENTS}, False, "classify"),
 }
 
 
 def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json:
-    # The document is served without authentication, so it must not reveal the models' names if an API key is set.
-    model = PLACEHOLDERS[0] if has_key else _example_model(settings)
     paths: Json = {}
     for method, path, endpoint in routes:
+        interface = BODIES[endpoint].interface if endpoint in BODIES else "generate"
+        # The document is served without authentication, so it must not reveal the models' names if a key is set.
+        model = PLACEHOLDERS[0] if has_key else _example_model(settings, interface)
         operation = _operation(path, endpoint, model)
         if has_key and endpoint is not info.health:
             operation["security"] = [{name: []} for name in KEY_HEADERS]
@@ -117,12 +129,12 @@ def document(routes: Iterable[Route], settings: Settings, has_key: bool) -> Json
     }
 
 
-def _example_model(settings: Settings) -> str:
-    """The model that is most likely to have a chat template, and so to be able to answer every example."""
+def _example_model(settings: Settings, interface: Interface) -> str:
+    """A model of the right kind. Among those that generate, the one that is most likely to have a chat template."""
 
     def drawbacks(name: str) -> tuple[bool, ...]:
         traits = settings.models[settings.model_of(name) or name].traits
-        return traits.runs_own_code, traits.encoder_decoder, traits.reads_media
+        return traits.interface != interface, traits.encoder_decoder, traits.reads_media
 
     return min([settings.default, *settings.models], key=drawbacks)
 

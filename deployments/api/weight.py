@@ -4,11 +4,12 @@ A request just within these bounds costs the event loop about a tenth of a secon
 """
 
 from deployments.config import MEGABYTE, Limits, ModelSettings
-from deployments.protocol import Request
+from deployments.protocol import PoolingRequest, Request
 
 BODY_BYTES = 2 * MEGABYTE
 BODY_ITEMS = 10_000
 REPLY_TOKENS = 10_000  # each alternative of a token counts as another
+POOLED_TEXTS = 128  # each may give thousands of numbers
 
 
 class Heavy(Exception):
@@ -23,6 +24,10 @@ def is_heavy_body(body: bytes) -> bool:
 def is_heavy_text(text: str) -> bool:
     """For `/tokenize`. Each byte may be a token."""
     return len(text) > REPLY_TOKENS or len(text.encode()) > REPLY_TOKENS
+
+
+def is_heavy_pooling(request: PoolingRequest) -> bool:
+    return len(request.inputs) > POOLED_TEXTS
 
 
 def is_heavy_reply(requests: list[Request], body: bytes, model: ModelSettings, limits: Limits) -> bool:

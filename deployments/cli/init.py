@@ -168,6 +168,8 @@ def _keep_those_that_fit(base: Base, settings: ModelSettings | None, describe: C
         settings = settings or ModelSettings(**describe(base.source, base.revision))
         if settings.traits.runs_own_code:
             raise LoadFailed("it is served by a handler")
+        if settings.traits.pools:
+            raise LoadFailed("it generates no text")
     except LoadFailed as error:
         reasons = dict.fromkeys(base.adapters, f"its base cannot be shared: {error.message}")
     else:

@@ -34,7 +34,7 @@ def shared_bases(named: dict[str, str], existing: dict[str, ModelSettings]) -> l
     bases = [
         Base(model.source, model.revision, name)
         for name, model in existing.items()
-        if not model.traits.runs_own_code and not Path(model.source, CONFIG).is_file()
+        if model.traits.interface == "generate" and not Path(model.source, CONFIG).is_file()
     ]
     bases += [Base(source, None, name) for name, source in named.items() if not trained_on[name]]
     for name, own in trained_on.items():

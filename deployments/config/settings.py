@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
@@ -165,6 +166,7 @@ class Limits(Section):
     json_items: int = Field(default=4_000_000, gt=0)
     messages: int = Field(default=2048, gt=0)
     prompts: int = Field(default=256, gt=0)
+    texts: int = Field(default=2048, gt=0)
     n: int = Field(default=32, gt=0)
     beams: int = Field(default=16, gt=0)
     listed_tokens: int = Field(default=4096, gt=0)
@@ -217,13 +219,14 @@ class ModelSettings(Section):
     max_batch: int = Field(default=32, gt=0)
     max_queue: int = Field(default=256, ge=0)
     max_context: int | None = Field(default=None, gt=1)
-    step_tokens: int | None = Field(default=None, gt=0)  # unset: 256 on the CPU, 4096 on a GPU
+    step_tokens: int | None = Field(default=None, gt=0)  # unset: by the family and the device
     page_size: int | None = Field(default=None, gt=0)  # unset: 16
     cache_mb: float | None = Field(default=None, gt=0)  # the size of the KV cache
     media_cache_mb: float = Field(default=256, ge=0)
     adapter_cache_mb: float = Field(default=1024, gt=0)
     compile: bool = True
     at_most_once: bool = False  # a handler's call that has begun is not run again when its replica is lost
+    auto_truncate: bool = False  # a pooling model cuts a text that is too long, unless the request says otherwise
 
     defaults: Parameters = Parameters()
     compat: Compat = Compat()
@@ -250,6 +253,11 @@ class ModelSettings(Section):
     def traits(self) -> type[Family]:
         """The class of this model's family. Ask it what the model accepts and can do, rather than compare names."""
         return FAMILIES[self.family]
+
+    def first_set_beyond(self, keys: Collection[str]) -> str | None:
+        """The first of the other keys that does not have its default value."""
+        fields = type(self).model_fields
+        return next((key for key in fields if key not in keys and getattr(self, key) != fields[key].default), None)
 
     @property
     def capacity(self) -> int:

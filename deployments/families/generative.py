@@ -24,20 +24,16 @@ Reply = tuple[str, Batch]  # with the version that gave them
 class GenerativeModel(Family):
     """Its methods return a ModelyardError rather than raise it: serving/remote.py says why."""
 
+    interface = "generate"
+
     @classmethod
     def check_settings(cls, model: "ModelSettings") -> None:
         if model.processor and not cls.reads_media:
             raise ValueError(f"'processor' is for the vision family, and this model is {cls.name}")
         if model.at_most_once:
             raise ValueError("'at_most_once' is for the handler family; generating text has no side effects")
-
-    @classmethod
-    def concurrency(cls, model: "ModelSettings") -> int:
-        return model.max_batch
-
-    @classmethod
-    def autoscaling_target(cls, model: "ModelSettings") -> float:
-        return max(1, 0.75 * model.max_batch)  # growing before the batch is full leaves the new replica time to load
+        if model.auto_truncate:
+            raise ValueError("'auto_truncate' is for embedding models and classifiers; see `compat.truncate`")
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
         from deployments.serving.memory import ModelMemoryReturn, exempt_from_collection

@@ -5,7 +5,7 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from deployments.families.base import Family
+from deployments.families.base import COMMON_SETTINGS, Family
 from deployments.protocol import HandlerCall, ModelInfo
 from deployments.protocol.errors import LoadFailed, ModelyardError
 
@@ -18,21 +18,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # The other settings of a model configure our engine, which a handler does not use.
-SETTINGS = frozenset(
-    {"family", "source", "revision", "trust_remote_code", "compile", "max_queue", "at_most_once"}
-    | {"gpus", "cpus", "threads", "accelerator_type", "autoscaling"}
-)
+SETTINGS = COMMON_SETTINGS | {"at_most_once"}
 
 
 class HandlerModel(Family):
     name = "handler"
+    interface = "handler"
     runs_own_code = True
 
     @classmethod
     def check_settings(cls, model: "ModelSettings") -> None:
-        for key, field in type(model).model_fields.items():
-            if key not in SETTINGS and getattr(model, key) != field.default:
-                raise ValueError(f"'{key}' would have no effect on a handler, which runs its own code")
+        if key := model.first_set_beyond(SETTINGS):
+            raise ValueError(f"'{key}' would have no effect on a handler, which runs its own code")
 
     @classmethod
     def concurrency(cls, model: "ModelSettings") -> int:

@@ -13,13 +13,14 @@ from safetensors import safe_open
 
 from deployments.config import ModelSettings, is_template
 from deployments.loading.chat_template import read_chat_template
-from deployments.loading.configs import check_family, check_trust, headless_class, load_config
+from deployments.loading.configs import check_family, check_pooling_family, check_trust, headless_class, load_config
 from deployments.loading.failures import explaining, label
 from deployments.loading.files import (
     INDEX,
     WEIGHTS,
     adapter_base,
     descriptions,
+    fetch_modules,
     is_gguf,
     no_weights,
     read_json,
@@ -31,6 +32,7 @@ from deployments.loading.listing import HANDLERS, check_not_trainer_output, chec
 from deployments.loading.lora.config import check_usable
 from deployments.loading.merging import check_mergeable
 from deployments.loading.quantized.methods import check_quantizer
+from deployments.loading.sentence_config import read_sentence_config
 from deployments.loading.tokenizers import check_tokenizer, processor_folder
 from deployments.protocol.errors import LoadFailed
 
@@ -88,6 +90,8 @@ class _Checks:
         settings = self._settings
         check_not_trainer_output(own.folder, own.name)
         base = own
+        if settings.traits.pools and adapter_base(own.folder):
+            check_pooling_family(own.folder, settings)
         if named := adapter_base(own.folder):
             with self._blaming("source"):
                 _check_adapter(own)
@@ -96,7 +100,7 @@ class _Checks:
             base = opened
         right_family = False
         with self._blaming("family" if "config.json" in base.files else "source"):
-            check_family(base.folder, settings)
+            (check_pooling_family if settings.traits.pools else check_family)(base.folder, settings)
             right_family = True
         with self._blaming("source"):
             _check_weights(base)
@@ -108,8 +112,12 @@ class _Checks:
             if right_family:
                 check_quantizer(base.folder, settings, self._on_gpu, merging=base is not own)
         with self._blaming("family"):
-            if right_family:
+            if right_family and not settings.traits.pools:
                 _check_head(base, settings)
+        with self._blaming("source"):
+            if right_family and settings.traits.pools:
+                fetch_modules(own.name, own.folder, weights=False)
+                read_sentence_config(own.folder, embeds=settings.traits.interface == "embed")
         with self._blaming("source"):
             if right_family and settings.traits.reads_media:
                 processor_folder([own.folder, base.folder], settings)

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
 DESCRIPTIONS = ("*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken")
 WEIGHTS = ("model.safetensors", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+MODULES = "modules.json"  # sentence-transformers' list of a model's parts
+MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model", "*.spm", "*.tiktoken")
 # In the folder that describes a GGUF file, this says where the file is, and what was made of it.
 GGUF_LOCATION = "gguf_location.json"
@@ -38,7 +40,30 @@ def fetch(settings: ModelSettings) -> Path:
     if base := adapter_base(folder):
         base_folder(folder, settings.trust_remote_code)  # its errors say that the base is at fault
         with_weights(*base, settings.trust_remote_code)
+    if settings.traits.pools:
+        fetch_modules(settings.source, folder, weights=True)
     return folder
+
+
+def module_folders(folder: Path) -> list[str]:
+    """The subfolders in which sentence-transformers keeps a model's pooling and dense layers."""
+    with explaining(MODULES):
+        modules: Any = read_json(folder / MODULES)
+        paths = [module["path"] for module in modules]
+    if outside := [path for path in paths if Path(path).is_absolute() or ".." in Path(path).parts]:
+        raise LoadFailed(f"{MODULES} names a folder outside the checkpoint: {label(outside[0])}")
+    return [path for path in paths if path not in ("", ".")]
+
+
+def fetch_modules(source: str, folder: Path, *, weights: bool) -> None:
+    """`folder` is what `descriptions` returned, which downloads no subfolder."""
+    if _is_folder(source) or not (paths := module_folders(folder)):
+        return
+    listing, wanted = hub_listing(source, folder), []
+    for path in paths:
+        formats = [name for name in MODULE_WEIGHTS if weights and f"{path}/{name}" in listing]
+        wanted += [glob.escape(f"{path}/{name}") for name in ("config.json", *formats[:1])]
+    snapshot(source, folder.name, wanted)
 
 
 def descriptions(source: str, revision: str | None, code: bool) -> Path:

@@ -13,7 +13,7 @@ import transformers
 from safetensors import safe_open
 
 from deployments.config import ModelSettings
-from deployments.loading.configs import check_family, is_native, load_config
+from deployments.loading.configs import ENCODER_ONLY_TYPES, check_family, check_pooling_family, is_native, load_config
 from deployments.loading.failures import explaining
 from deployments.loading.files import (
     INDEX,
@@ -51,14 +51,17 @@ def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> 
     described = descriptions(settings.source, settings.revision, code)
     base = adapter_base(described)
     architecture = base_folder(described, code)
-    check_family(architecture, settings)
+    if settings.traits.pools:
+        check_pooling_family(described, settings)
+    else:
+        check_family(architecture, settings)
     check_quantization(architecture, code)
     check_quantizer(architecture, settings, on_gpu, merging=bool(base))
     own = fetch(settings)
     folder = with_weights(*base, code) if base else own
     allow_hub_kernels(code)
     config = load_config(folder, code)
-    auto_class = getattr(transformers, str(settings.traits.auto_class))
+    auto_class = _auto_class(settings, config)
     options = {"dtype": _dtype(settings, config, device), **_placement(device, gpu_share)}
     if is_gguf(folder):
         with explaining("the GGUF file"):
@@ -77,6 +80,13 @@ def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> 
     if settings.quantize:
         quantize(model)  # what could not be quantized as it loaded, such as the layers that the adapter changed
     return model.eval().requires_grad_(False)
+
+
+def _auto_class(settings: ModelSettings, config: Any) -> Any:
+    """Of an encoder-decoder such as T5, an embedding model is the encoder alone."""
+    if settings.traits.interface == "embed" and config.model_type in ENCODER_ONLY_TYPES:
+        return transformers.AutoModelForTextEncoding
+    return getattr(transformers, str(settings.traits.auto_class))
 
 
 def _load_weights(
@@ -174,7 +184,8 @@ def _indexed(folder: Path) -> Iterator[tuple[Path, list[Path]]]:
 
 
 def _check(model: Any, report: dict[str, Any]) -> None:
-    if missing := report["missing_keys"]:
+    # A model with a head has it under a prefix. In one without, nothing that we read comes from BERT's pooler.
+    if missing := [name for name in report["missing_keys"] if not name.startswith("pooler.")]:
         raise LoadFailed(f"the checkpoint lacks the weights {name_some(missing)}")
     if misshapen := report["mismatched_keys"]:
         described = [f"{name} is {list(found)}, not {list(wanted)}" for name, found, wanted in misshapen]

@@ -12,7 +12,7 @@ from huggingface_hub import HfApi, is_offline_mode
 
 from deployments.config import ModelSettings, is_template
 from deployments.config.sources import split_source
-from deployments.loading.files import DESCRIPTIONS, WEIGHTS, adapter_base, snapshot
+from deployments.loading.files import DESCRIPTIONS, WEIGHTS, adapter_base, module_folders, snapshot
 from deployments.loading.gguf.source import local_gguf
 from deployments.protocol import AdapterSource
 from deployments.protocol.errors import LoadFailed
@@ -81,7 +81,7 @@ def _look(source: str, revision: str | None, whole: bool, known: str | None) -> 
         if (folder := Path(place).expanduser()).is_dir():
             if not whole and (chosen := local_gguf(source)):  # the folder's other files are no part of this model
                 return _hash_listing(folder, chosen), None
-            return _hash_listing(folder, _all_files(folder) if whole else filter(_is_loaded, folder.iterdir())), folder
+            return _hash_listing(folder, _all_files(folder) if whole else _loaded_files(folder)), folder
         # Where the Hub fails, this node's cache answers in its place, perhaps with an older commit than the one served.
         if not known or is_offline_mode() or _hub_answers(place, revision):
             folder = snapshot(source, revision, ["config.json", "adapter_config.json", "handler.py", "pipeline.py"])
@@ -100,6 +100,13 @@ def _hub_answers(source: str, revision: str | None) -> bool:
 def _hash_listing(folder: Path, files: Iterable[Path]) -> str:
     listing = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.is_file()]
     return hashlib.sha256(repr((folder.resolve(), listing)).encode()).hexdigest()
+
+
+def _loaded_files(folder: Path) -> Iterator[Path]:
+    yield from filter(_is_loaded, folder.iterdir())
+    with suppress(LoadFailed):  # the replica reports it
+        for path in module_folders(folder):
+            yield from filter(_is_loaded, (folder / path).glob("*"))
 
 
 def _is_loaded(file: Path) -> bool:

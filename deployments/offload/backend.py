@@ -8,7 +8,16 @@ from itertools import count
 from typing import Any
 
 from deployments.offload.link import Ask, Cancel, End, Item, Link
-from deployments.protocol import Batch, HandlerCall, MediaSource, ModelStatus, Request, Span
+from deployments.protocol import (
+    Batch,
+    HandlerCall,
+    MediaSource,
+    ModelStatus,
+    PoolingRequest,
+    PoolingResult,
+    Request,
+    Span,
+)
 from deployments.protocol.packed import Packed, pack
 from deployments.serving.affinity import prefix_blocks
 
@@ -32,6 +41,10 @@ class LinkedBackend:
 
     async def count_tokens(self, model: str, request: Request, media: list[MediaSource]) -> int:
         return await self._one_result("count_tokens", model, *_packed(request, media))
+
+    async def pool(self, model: str, request: PoolingRequest) -> PoolingResult:
+        inputs: Any = pack(request.inputs)
+        return await self._one_result("pool", model, replace(request, inputs=inputs))
 
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
         return await self._one_result("call_handler", model, replace(call, body=pack(call.body)))

@@ -27,7 +27,7 @@ from deployments.protocol.errors import LoadFailed
 
 VERSION = package_version("modelyard")
 # The settings of a model whose change restarts no replica.
-LIVE_SETTINGS = ("adapters", "defaults", "compat", "task", "at_most_once", "autoscaling")
+LIVE_SETTINGS = ("adapters", "defaults", "compat", "task", "at_most_once", "auto_truncate", "autoscaling")
 # The keys under Serve's own `deployments:` for which it replaces replicas.
 RESTARTING_OVERRIDES = ("ray_actor_options", "max_replicas_per_node", "placement_group_", "gang_scheduling_config")
 # Given whether to prefer the head, the actor options that keep a replica off the nodes with GPUs.
@@ -100,8 +100,9 @@ def plan_release(
     occupants = [Occupant(model.name, model.placement, location) for model, location in running]
     reasons = without_room(planned.models, {model.name for model in outdated}, occupants, nodes)
     for model in outdated:
-        if model.settings.traits.runs_own_code != models[model.name].settings.traits.runs_own_code:
-            reasons[model.name] = "a handler and a model of another family cannot answer each other's requests"
+        old, new = model.settings.traits, models[model.name].settings.traits
+        if old.interface != new.interface:
+            reasons[model.name] = f"the {old.name} and {new.name} families cannot answer each other's requests"
     staying = [each for each, (model, _) in zip(occupants, running, strict=True) if model not in outdated]
     warnings = list(planned.warnings)
     if not any(warning.endswith(NO_ROOM) for warning in warnings):

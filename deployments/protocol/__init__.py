@@ -1,7 +1,8 @@
-"""What crosses processes: one request type on the way in, one event type on the way out, and typed errors."""
+"""What crosses processes: requests on the way in, events and results on the way out, and typed errors."""
 
 from deployments.protocol.backend import Backend
 from deployments.protocol.events import Batch, Event, Finish, FinishReason, Span, Token, ToolCall
+from deployments.protocol.pooling import ClassifierInfo, PoolingRequest, PoolingResult, TokenizedText, Truncation
 from deployments.protocol.requests import (
     AdapterSource,
     Chat,
@@ -33,6 +34,7 @@ __all__ = [
     "Backend",
     "Batch",
     "Chat",
+    "ClassifierInfo",
     "Conventions",
     "EngineLoad",
     "Event",
@@ -46,6 +48,8 @@ __all__ = [
     "Message",
     "ModelInfo",
     "ModelStatus",
+    "PoolingRequest",
+    "PoolingResult",
     "PreparedMedia",
     "Progress",
     "ReleaseStatus",
@@ -53,5 +57,7 @@ __all__ = [
     "Span",
     "State",
     "Token",
+    "TokenizedText",
     "ToolCall",
+    "Truncation",
 ]

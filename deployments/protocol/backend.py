@@ -6,6 +6,7 @@ from typing import Protocol
 
 from deployments.protocol.events import Batch, Span
 from deployments.protocol.packed import Packed
+from deployments.protocol.pooling import PoolingRequest, PoolingResult
 from deployments.protocol.requests import HandlerCall, MediaSource, Request
 from deployments.protocol.status import ModelStatus
 
@@ -29,6 +30,9 @@ class Backend(Protocol):
 
     async def count_tokens(self, model: str, request: Request, media: list[MediaSource]) -> int:
         """The length of the prompt that `generate` would make, even if it is beyond the context."""
+
+    async def pool(self, model: str, request: PoolingRequest) -> PoolingResult:
+        """Asks an embedding model or a classifier."""
 
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
         """Returns JSON."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from deployments.protocol.parameters import Parameters
+from deployments.protocol.pooling import ClassifierInfo
 
 State = Literal["asleep", "loading", "ready", "failed"]
 FastPath = Literal[
@@ -18,6 +19,7 @@ FastPath = Literal[
     "cuda_graphs",
     "adapter_graphs",
     "overlap",
+    "packed_texts",
 ]
 
 
@@ -25,7 +27,7 @@ FastPath = Literal[
 class ModelInfo:
     """What is known only once a model is loaded."""
 
-    engine: Literal["batched", "generate", "handler"]
+    engine: Literal["batched", "generate", "pooling", "handler"]
     compiled: Literal["pending", "ready", "off"] = "off"
     fast_paths: tuple[FastPath, ...] = ()  # those in use
     graph_sizes: tuple[int, ...] = ()  # the numbers of rows that have a CUDA graph
@@ -36,6 +38,9 @@ class ModelInfo:
     has_chat_template: bool = False
     calls_tools: bool = False
     thinks: bool = False
+    dimensions: int | None = None  # of an embedding
+    prompt_names: tuple[str, ...] = ()  # of the prompts in a checkpoint's sentence-transformers files
+    classifier: ClassifierInfo | None = None
 
 
 @dataclass(frozen=True)

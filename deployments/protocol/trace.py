@@ -18,6 +18,7 @@ class Record:
 
     timing: Timing = field(default_factory=lambda: defaultdict(float))
     finishes: list[Finish] = field(default_factory=list)  # of its choices
+    pooled_tokens: int = 0  # what a pooling model has read
 
 
 @dataclass

@@ -8,7 +8,16 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, n
 from typing import Any, TypeVar
 
 from deployments.planning.release import Release
-from deployments.protocol import Batch, HandlerCall, MediaSource, ModelStatus, Request, Span
+from deployments.protocol import (
+    Batch,
+    HandlerCall,
+    MediaSource,
+    ModelStatus,
+    PoolingRequest,
+    PoolingResult,
+    Request,
+    Span,
+)
 from deployments.protocol.errors import CallInterrupted, ModelNotFound, OutOfAttempts, ReplicaLost
 from deployments.protocol.events import outline_of
 from deployments.protocol.packed import Packed
@@ -64,6 +73,17 @@ class ServeBackend:
         remote, images = self._model(model), self._remote("images") if media else None
         with closing(Generation(remote, images, self._monitor, request, media, Record().timing)) as generation:
             return await self._one_result(model, generation.count_tokens)
+
+    async def pool(self, model: str, request: PoolingRequest) -> PoolingResult:
+        async def attempt() -> AsyncGenerator[PoolingResult, None]:
+            yield await self._model(model).call("pool", request, timing=record.timing)
+
+        with self._metrics.observe(model) as record:
+            result = await self._one_result(model, attempt)
+            record.timing["queue"] += result.queue_seconds
+            record.timing["prefill"] = result.prefill_seconds
+            record.pooled_tokens = result.prompt_tokens
+        return result
 
     async def call_handler(self, model: str, call: HandlerCall) -> bytes:
         remote, settings = self._model(model), self._release.settings

@@ -83,6 +83,9 @@ class RequestMetrics:
             self._request.observe(seconds, tags)
         phases = ", ".join(f"{phase} {record.timing[phase]:.2f}" for phase in PHASES if phase in record.timing)
         summary, split = f"{model}: {outcome} in {seconds:.2f} s", f" ({phases})" if phases else ""
+        if record.pooled_tokens:
+            self._tokens.inc(record.pooled_tokens, tags | {"kind": "prompt"})
+            summary += f", {record.pooled_tokens} prompt tokens"
         if not finishes:
             logger.info("%s%s", summary, split)
             return

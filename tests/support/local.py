@@ -11,13 +11,19 @@ from deployments.api import create_app
 from deployments.config import Settings
 from deployments.media.pipeline import MediaPipeline
 from deployments.protocol import AdapterStatus, ModelStatus
+from deployments.worker.pooling import PoolingWorker
 from deployments.worker.worker import Worker
 
 
 class LocalBackend:
     def __init__(self, settings):
         self.pipeline = MediaPipeline(settings)
-        self.workers = {name: Worker(name, model, settings.limits, "cpu") for name, model in settings.models.items()}
+        self.workers = {
+            name: PoolingWorker(name, model, "cpu")
+            if model.traits.pools
+            else Worker(name, model, settings.limits, "cpu")
+            for name, model in settings.models.items()
+        }
 
     async def generate(self, model, request, media):
         prepared = await self.pipeline.prepare(model, media) if media else []
@@ -35,8 +41,13 @@ class LocalBackend:
         prepared = await self.pipeline.prepare(model, media) if media else []
         return await self.workers[model].count_tokens(request, prepared)
 
+    async def pool(self, model, request):
+        return await self.workers[model].pool(request)
+
     async def status(self, model):
         worker = self.workers[model]
+        if isinstance(worker, PoolingWorker):
+            return ModelStatus("ready", replicas=1, info=worker.info())
         adapters = {source.name: AdapterStatus.of([info]) for source, info in worker.adapters().items()}
         return ModelStatus("ready", replicas=1, info=worker.info(), adapters=adapters)
 

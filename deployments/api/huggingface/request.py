@@ -85,7 +85,7 @@ class Task:
 
 def read_task(call: Call, compat: Compat, stream: bool | None = None) -> Task:
     """`stream`, if given, overrides the body's option. It is for routes that always stream."""
-    call.refuse_handler()
+    call.require("generate")
     model = call.settings.models[call.model]
     body = {} if isinstance(call.body, Binary) else as_object(call.body)
     fields = _flatten(body, call.http.query_params, model, compat)

@@ -14,6 +14,7 @@ from deployments.api.huggingface.cache import ReplyCache
 from deployments.api.huggingface.handler import call_handler
 from deployments.api.huggingface.request import Task, read_task
 from deployments.api.options import BodyModel
+from deployments.api.pooling import hub, tei
 from deployments.api.wire import EventStream, Json, JsonReply
 from deployments.config import Compat
 from deployments.protocol.errors import InvalidRequest
@@ -30,14 +31,21 @@ class TokenizeBody(BodyModel):
 
 
 async def predict(call: CurrentCall) -> Response:
-    """Generate, in the style of the Inference API.
+    """Generate, embed or classify, in the style of the Inference API.
 
-    The model's `compat` and `task` settings shape the reply. A raw image or video may be the body, with the question
-    as `prompt` in the query string. A model of the `handler` family gets the body as it is.
+    The model's `compat` and `task` settings shape a generated reply. A raw image or video may be the body, with the
+    question as `prompt` in the query string. A model of the `handler` family gets the body as it is. An embedding
+    model does feature-extraction and sentence-similarity, and a classifier text-classification and, with
+    `candidate_labels`, zero-shot-classification.
     """
     model = call.settings.models[call.model]
-    if model.traits.runs_own_code:
-        return await call_handler(call)
+    match model.traits.interface:
+        case "handler":
+            return await call_handler(call)
+        case "embed":
+            return await hub.extract_features(call)
+        case "classify":
+            return await hub.classify(call)
     compat = model.compat
     if compat.wrap_in_chat is None:
         compat = compat.model_copy(update={"wrap_in_chat": model.traits.reads_media})
@@ -49,6 +57,12 @@ async def predict(call: CurrentCall) -> Response:
     if compat.reply == "object":
         return JsonReply(await _one_output(call, task, TEXT_KEYS[model.task]))
     return JsonReply(await _outputs(call, task, TEXT_KEYS[model.task]))
+
+
+async def predict_as_tei(call: CurrentCall) -> Response:
+    """Classify a text or a pair, in the style of TEI. Any other model answers as it does at its root."""
+    classifies = call.settings.models[call.model].traits.interface == "classify"
+    return await (tei.predict(call) if classifies else predict(call))
 
 
 async def generate(call: CurrentCall) -> Response:
@@ -66,7 +80,7 @@ async def generate_stream(call: CurrentCall) -> Response:
 
 async def tokenize(call: CurrentCall) -> Response:
     """List the tokens of a text, each with its place in it."""
-    call.refuse_handler()
+    call.require("generate")
     body = validate(TokenizeBody, as_object(call.body))
     limits.check(call.settings.limits, "tokenize_characters", len(body.inputs), "characters", "inputs")
     spans = await call.tokenize(body.inputs, body.add_special_tokens)

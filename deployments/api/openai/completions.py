@@ -37,13 +37,13 @@ class CompletionBody(ChoicesOptions):
         prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
         limits.check(settings, "prompts", len(prompts), "prompts", "prompt")
         for param, each in rows(prompts, "prompt"):
-            if not (isinstance(each, str) or _is_token_ids(each)):
+            if not (isinstance(each, str) or is_token_ids(each)):
                 others = "" if len(prompts) > 1 else ", or a list of either"
                 raise InvalidRequest(f"`{param}` must be a text or a list of token ids{others}.", param)
         return prompts
 
 
-def _is_token_ids(prompt: Any) -> bool:
+def is_token_ids(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and all(type(i) is int and 0 <= i <= LARGEST for i in prompt)
 
 

@@ -1,0 +1,1 @@
+"""The routes of embedding models and classifiers, one file for each dialect."""

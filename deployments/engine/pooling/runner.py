@@ -1,0 +1,112 @@
+"""Computes a step's texts in the fastest layout that gives the model's own results."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from deployments.engine.cpu.packing import pack_module, packable_names
+from deployments.engine.device_errors import check_devices, devices_of, explain
+from deployments.engine.failures import Unbatchable
+from deployments.engine.pooling.attention import NativePackedAttention, PackedAttention
+from deployments.engine.pooling.heads import Head
+from deployments.engine.pooling.layouts import Alone, Layout, Packed, Padded
+from deployments.protocol import TokenizedText
+from deployments.protocol.errors import GenerationFailed, ModelyardError
+from deployments.protocol.status import FastPath
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}  # as a share of the results' size
+_MOST_PADDING = {"cpu": 48, "cuda": 2048}  # tokens in one call of the model
+
+
+class PoolingRunner:
+    """Only one thread may use it. `probes` are the texts of the self-check, of several lengths."""
+
+    def __init__(self, name: str, model: Any, head: Head, context: int, probes: list[TokenizedText]) -> None:
+        self._name = name
+        self._model = model
+        self._head = head
+        self._context = context
+        self._devices = devices_of(model)
+        self._probes = probes
+        self._expected = self._compute(Alone(model), probes)
+        self._has_kernels = False
+        self.width = self._expected.shape[1]
+        self.layout = self._choose_layout()
+
+    @property
+    def fast_paths(self) -> tuple[FastPath, ...]:
+        in_use: dict[FastPath, bool] = {"packed_texts": type(self.layout) is Packed, "cpu_kernels": self._has_kernels}
+        return tuple(path for path, used in in_use.items() if used)
+
+    def run(self, texts: list[TokenizedText]) -> list[np.ndarray | ModelyardError]:
+        """A failed step is run again one text at a time, so that only the text at fault fails."""
+        try:
+            vectors = self._compute(self.layout, texts)
+        except Exception as error:
+            if len(texts) == 1:
+                return [explain(error, self._devices)]
+            check_devices(self._devices)
+        else:
+            overflow = GenerationFailed("the model's result is not finite; in float16, try another `dtype`")
+            return [vector if np.isfinite(vector).all() else overflow for vector in vectors]
+        return [result for text in texts for result in self.run([text])]
+
+    def adopt_kernels(self) -> None:
+        """Moves the linear layers and the attention onto the CPU's kernels. If that raises, nothing has changed."""
+        layers = {name: self._model.get_submodule(name) for name in packable_names(self._model)}
+        # Experts are packed in place, which could not be undone.
+        layers = {name: layer for name, layer in layers.items() if not list(layer.children())}
+        try:
+            for name in layers:
+                pack_module(self._model, name)
+            self._check(self.layout)
+        except Exception:
+            for name, layer in layers.items():
+                self._model.set_submodule(name, layer)
+            raise
+        self._has_kernels = True
+        if type(self.layout) is Packed:
+            native = self._try(
+                "the attention kernel", lambda: Packed(self._model, NativePackedAttention, self._context)
+            )
+            self.layout = native or self.layout
+
+    def _choose_layout(self) -> Layout:
+        """On a GPU, padding costs less than a call of attention for each text."""
+        model, device = self._model, self._devices[0].type
+        if device == "cpu" and (packed := self._try("packing", lambda: Packed(model, PackedAttention, self._context))):
+            return packed
+        if padded := self._try("padding", lambda: Padded(model, _MOST_PADDING[device])):
+            return padded
+        logger.warning("%s runs one text at a time, since it can be neither packed nor padded", self._name)
+        return Alone(model)
+
+    def _try(self, description: str, make: Callable[[], Layout]) -> Layout | None:
+        try:
+            self._check(layout := make())
+        except Exception as error:
+            check_devices(self._devices)
+            logger.info("%s: serving without %s: %s", self._name, description, error)
+            return None
+        return layout
+
+    def _check(self, layout: Layout) -> None:
+        """All probes go into one call, however much padding that takes."""
+        singles_and_pairs = [[i for i, text in enumerate(self._probes) if text.is_pair == pair] for pair in (0, 1)]
+        groups = layout.groups(self._probes) if type(layout) is Alone else list(filter(None, singles_and_pairs))
+        found = self._compute(layout, self._probes, groups)
+        error = np.linalg.norm(found - self._expected) / np.linalg.norm(self._expected)
+        if not error <= _TOLERANCES[self._model.dtype]:
+            raise Unbatchable(f"its results differ from transformers' by {error:.1e}")
+
+    @torch.inference_mode()
+    def _compute(self, layout: Layout, texts: list[TokenizedText], groups: list[list[int]] | None = None) -> np.ndarray:
+        groups = groups or layout.groups(texts)
+        with layout.in_use():
+            outputs = torch.cat([self._head(layout.inputs([texts[index] for index in group])) for group in groups])
+        return outputs.float().cpu().numpy()[np.argsort(np.concatenate(groups))]
