@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.api.scripted import word
+from tests.api.scripted import MODELS, word
 from tests.playground.actions import PHONE, finished, send
 
 pytestmark = pytest.mark.slow
@@ -12,14 +12,14 @@ NEXT_FRAMES = "() => new Promise((done) => requestAnimationFrame(() => requestAn
 
 
 def test_the_chosen_card_is_in_view_on_a_phone(page, expect):
-    card = page.locator(".model:has(:checked)")
+    card, last = page.locator(".model:has(:checked)"), list(MODELS)[-1]
     page.set_viewport_size(PHONE)
     page.locator("[name=model]:checked").focus()
     page.keyboard.press("ArrowUp")  # from the first to the last
-    expect(card).to_contain_text("custom")
+    expect(card.locator(".name")).to_have_text(last)
     expect(card).to_be_in_viewport(ratio=1)
     page.reload()
-    expect(card).to_contain_text("custom")
+    expect(card.locator(".name")).to_have_text(last)
     expect(card).to_be_in_viewport(ratio=1)
     for size in ({"width": 900, "height": 400}, PHONE):
         page.set_viewport_size(size)
