@@ -1,5 +1,6 @@
 // The box in which a message is written, with its Send and Stop buttons.
 import { attached, setAttached } from "./attachments.js";
+import { showCandidates } from "./candidates.js";
 import { dialogIsOpen } from "./dialogs.js";
 import { byId, showProblem } from "./dom.js";
 import { cannotAnswer } from "./models.js";
@@ -19,9 +20,11 @@ export function setDraft({ text = "", attachments = [] } = {}) {
   if (lost.length) showProblem(byId("problem"), `Too large for this tab to keep, so attach again: ${lost.join(", ")}`);
 }
 
-export function showComposer({ model, mode, running, takesMedia }) {
+export function showComposer(conversation) {
+  const { model, mode, task, running, takesMedia } = conversation;
   const focused = document.activeElement;
-  message.placeholder = mode === "chat" ? `Message ${model.id}` : `A prompt for ${model.id}`;
+  message.placeholder = task?.placeholder ?? (mode === "chat" ? `Message ${model.id}` : `A prompt for ${model.id}`);
+  showCandidates(conversation);
   byId("attach").hidden = !takesMedia;
   byId("stop").hidden = !running;
   Object.assign(byId("send"), { hidden: running, disabled: cannotAnswer(model) });
@@ -44,6 +47,11 @@ export function onComposer({ send, stop }) {
   byId("stop").addEventListener("click", (event) => isSecondClick(event) || stop());
   message.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    if (!event.repeat) send();
+  });
+  byId("candidates").addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || event.isComposing) return;
     event.preventDefault();
     if (!event.repeat) send();
   });

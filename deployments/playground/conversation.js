@@ -1,6 +1,9 @@
 import { postForEvents, postJson } from "./api.js";
+import { splitCandidates } from "./candidates.js";
 import { element, showProblem } from "./dom.js";
+import { describePoolingSettings, readPoolingSettings } from "./pooling-settings.js";
 import { readSettings } from "./settings.js";
+import { TASKS } from "./tasks.js";
 import { Reply, question } from "./turns.js";
 
 export const NO_MEDIA = "Images and videos go only to a vision model, in chat mode.";
@@ -31,7 +34,7 @@ function handlerBody(text) {
   }
 }
 
-// The turns with one model in one mode: "chat", "completion" or "handler". Only a chat has a history.
+// The turns with one model in one mode: "chat", "completion", "handler" or one of TASKS. Only a chat has a history.
 export class Conversation {
   root = element("div");
   model; // its card in /v1/models, which is set whenever the conversation is shown
@@ -41,10 +44,13 @@ export class Conversation {
   #onChange;
 
   // The second argument has the form that toJSON returns.
-  constructor(onChange, { mode, tools = "", turns = [] }) {
+  constructor(onChange, { mode, tools = "", candidates = "", promptName = "", turns = [] }) {
     this.#onChange = onChange;
     this.mode = mode;
     this.tools = tools; // the text of the Tools field
+    this.task = TASKS[mode]; // only an embedding model or a classifier has one
+    this.candidates = candidates; // the text of the composer's second field
+    this.promptName = promptName; // which of the checkpoint's prompts is chosen, if any
     for (const { input, reply } of turns) {
       this.#add(input, Reply.restore(reply));
       this.#offerResults();
@@ -52,7 +58,8 @@ export class Conversation {
   }
 
   toJSON() {
-    return { mode: this.mode, tools: this.tools, turns: this.#turns };
+    const { mode, tools, candidates, promptName } = this;
+    return { mode, tools, candidates, promptName, turns: this.#turns };
   }
 
   get isEmpty() {
@@ -76,6 +83,7 @@ export class Conversation {
     const { id } = this.model;
     if (input.attachments?.length && !this.takesMedia) throw new Error(NO_MEDIA);
     if (this.mode === "handler") return { path: `models/${id}`, body: handlerBody(input.text) };
+    if (this.task) return this.#taskRequest(input);
     const { options, system } = readSettings(this);
     if (this.mode === "completion") {
       return { path: "v1/completions", body: { model: id, prompt: input.text, ...options, ...STREAM } };
@@ -86,6 +94,12 @@ export class Conversation {
       .flatMap((turn) => [...inputMessages(turn.input), assistantMessage(turn.reply)]);
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...history, ...inputMessages(input)];
     return { path: "v1/chat/completions", body: { model: id, messages, ...options, ...STREAM } };
+  }
+
+  // An example brings candidates of its own.
+  #taskRequest({ text, candidates = this.candidates }) {
+    const list = this.task.candidates && splitCandidates(candidates, this.task.candidates);
+    return this.task.request(this.model.id, text, readPoolingSettings(this), list);
   }
 
   lastRequest() {
@@ -119,6 +133,7 @@ export class Conversation {
     this.#onChange();
     try {
       if (this.mode === "handler") reply.showJson(await postJson(request, signal));
+      else if (this.task) reply.showResult(await this.#taskResult(request, signal));
       else for await (const event of postForEvents(request, signal)) reply.addEvent(event);
       reply.finish();
     } catch (error) {
@@ -127,8 +142,13 @@ export class Conversation {
     }
     this.#offerResults();
     this.#controller = null;
-    this.#onChange(reply.text || reply.calls.map((call) => `Tool call: ${call.function.name}.`).join(" "));
+    this.#onChange(reply.announcement);
     return reply.answered;
+  }
+
+  async #taskResult(request, signal) {
+    const settings = describePoolingSettings(readPoolingSettings(this)); // now, since they may change during the wait
+    return { ...this.task.read(await postJson(request, signal), request.body), settings };
   }
 
   // If the last answer called tools, their results can be sent. That holds again after a turn that got no answer.

@@ -1,3 +1,4 @@
+import { copyOnClick } from "./clipboard.js";
 import { byId } from "./dom.js";
 import { apiKey } from "./key.js";
 
@@ -13,20 +14,6 @@ function command({ path, body }) {
   return `${lines.join(" \\\n  ")}\n${JSON.stringify(body, null, 2)}\nJSON\n`;
 }
 
-// navigator.clipboard is missing on plain HTTP beyond localhost, which is how a cluster is often reached.
-function copy(text) {
-  const fill = (event) => {
-    event.clipboardData.setData("text/plain", text);
-    event.preventDefault();
-  };
-  getSelection().selectAllChildren(byId("curl-command"));
-  document.addEventListener("copy", fill);
-  const copied = document.execCommand("copy");
-  document.removeEventListener("copy", fill);
-  getSelection().removeAllRanges();
-  return copied;
-}
-
 // `purpose` says which message the request holds.
 export function showCurl(request, purpose) {
   const text = command(request);
@@ -34,6 +21,6 @@ export function showCurl(request, purpose) {
   byId("curl-key").hidden = !apiKey();
   byId("curl-command").textContent = text.replace(/(;base64,[^"]{24})[^"]+/g, "$1… (Copy takes it whole)");
   byId("copy").textContent = "Copy";
-  byId("copy").onclick = () => (byId("copy").textContent = copy(text) ? "Copied" : "Not allowed");
+  copyOnClick(byId("copy"), text, byId("curl-command"));
   byId("curl").showModal();
 }

@@ -6,10 +6,11 @@ import { showCurl } from "./curl.js";
 import { byId, counted, setText, showProblem } from "./dom.js";
 import { askForKey, keyIsRefused } from "./key.js";
 import { ModelList, cannotAnswer, whyFailed } from "./models.js";
+import { modeOf, showModes } from "./modes.js";
 import { followEnd } from "./scrolling.js";
 import { offerSettingsFor } from "./settings.js";
 import { keep } from "./storage.js";
-import { showNoModel, showWelcome } from "./welcome.js";
+import { exampleFor, showNoModel, showWelcome } from "./welcome.js";
 
 const models = new ModelList(render);
 const chosenModes = new Map(keep("modes", () => [...chosenModes])); // by model
@@ -17,15 +18,10 @@ const saved = keep("conversations", () => [...conversations]) ?? [];
 const conversations = new Map(saved.map(([key, state]) => [key, new Conversation(render, state)])); // by mode and model
 let shown = null;
 
-function modeOf({ id, family, has_chat_template: hasTemplate }) {
-  if (family === "handler") return "handler";
-  return chosenModes.get(id) ?? ((hasTemplate ?? family !== "seq2seq") ? "chat" : "completion");
-}
-
 function render(announcement) {
   const model = models.selected;
   if (!model) return showNoModel(models.problem, keyIsRefused());
-  const mode = modeOf(model);
+  const mode = modeOf(model, chosenModes.get(model.id));
   const key = `${mode} ${model.id}`;
   if (!conversations.has(key)) conversations.set(key, new Conversation(render, { mode }));
   const previous = shown;
@@ -33,6 +29,7 @@ function render(announcement) {
   shown.model = model;
 
   showToolbar(shown);
+  showModes(shown);
   showComposer(shown);
   offerSettingsFor(shown);
   showWelcome(shown, suggest);
@@ -46,16 +43,16 @@ function render(announcement) {
   if (announcement) setText(byId("announcer"), announcement);
 }
 
-function showToolbar({ model, mode }) {
+function showToolbar({ model }) {
   const { model_id: source, engine, model_device_type: device } = models.info ?? {};
   const context = model.max_model_len && `${counted(model.max_model_len, "token")} of context`;
   setText(byId("model-name"), model.id);
-  setText(byId("model-facts"), [source, engine && `${engine} on ${device}`, context].filter(Boolean).join(" · "));
-  byId("modes").hidden = mode === "handler";
-  for (const radio of byId("modes").elements) radio.checked = radio.value === mode;
+  const width = model.dimensions && counted(model.dimensions, "dimension");
+  setText(byId("model-facts"), [source, engine && `${engine} on ${device}`, context, width].filter(Boolean).join(" · "));
 }
 
-function suggest({ prompt, tools }) {
+function suggest({ prompt, tools, candidates }) {
+  if (candidates) shown.candidates = candidates;
   if (tools) shown.tools = tools;
   setDraft({ ...draft(), text: prompt });
   render();
@@ -76,10 +73,11 @@ const attempt = (action) => async (argument) => {
 };
 
 async function send() {
-  if (shown.running || !hasDraft()) return;
+  if (shown.running) return;
+  if (!hasDraft()) return byId("message").focus();
   if (cannotAnswer(shown.model)) return byId("announcer").replaceChildren(whyFailed(shown.model));
   const [conversation, sent] = [shown, draft()];
-  // Fix the mode now. Otherwise the view would switch if a sleeping model turns out to have no chat template.
+  // Fix the mode now. Otherwise the view would switch if a sleeping model turns out to open in another mode.
   chosenModes.set(shown.model.id, shown.mode);
   const answered = shown.send(sent);
   setDraft();
@@ -104,7 +102,10 @@ function clear() {
 function curl() {
   if (hasDraft()) showCurl(shown.request(draft()), "Sends the message that you are writing");
   else if (!shown.isEmpty) showCurl(shown.lastRequest(), "Sends the last message again");
-  else showCurl(shown.request({ text: "Hello", attachments: [] }), "Sends “Hello” as an example");
+  else {
+    const example = exampleFor(shown);
+    showCurl(shown.request(example), `Sends “${example.text}” as an example`);
+  }
 }
 
 onComposer({ send: attempt(send), stop: () => shown?.stop() });

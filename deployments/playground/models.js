@@ -13,9 +13,10 @@ export const cannotAnswer = ({ state, adapter }) => state === "failed" && adapte
 
 // The server learns these from a running replica, so it reports null again once a model has gone to sleep.
 function withKnownFacts(model, earlier) {
-  if (!earlier || model.has_chat_template !== null) return model;
+  if (earlier?.family !== model.family || model.has_chat_template !== null) return model;
+  const { has_chat_template, dimensions, prompt_names, labels } = earlier;
   const capabilities = { ...earlier.capabilities, images: model.capabilities.images };
-  return { ...model, capabilities, has_chat_template: earlier.has_chat_template };
+  return { ...model, capabilities, has_chat_template, dimensions, prompt_names, labels };
 }
 
 // The list of models, kept current. Neither of the routes that it reads wakes a model.

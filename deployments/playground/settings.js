@@ -1,5 +1,6 @@
 // The settings panel. Tools belong to one conversation, and the other settings are shared by all.
 import { byId } from "./dom.js";
+import { offerPoolingSettingsFor } from "./pooling-settings.js";
 import { keep } from "./storage.js";
 
 const NUMBERS = ["max_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed"];
@@ -10,8 +11,8 @@ const dialog = byId("settings-dialog");
 let shown = null; // the conversation whose tools are in the field
 
 // A capability is null until the model has loaded. Its field is offered meanwhile, since only a request wakes a model.
-function applies(name, { mode, model }) {
-  if (mode === "handler") return false;
+function applies(name, { mode, model, task }) {
+  if (mode === "handler" || task) return false;
   if (name === "tools" || name === "thinking") return mode === "chat" && model.capabilities[name] !== false;
   return mode === "chat" || name !== "system";
 }
@@ -48,6 +49,7 @@ export function offerSettingsFor(conversation) {
   const { mode, model } = conversation;
   byId("not-known").hidden = mode !== "chat" || model.capabilities.tools !== null;
   byId("no-settings").hidden = mode !== "handler";
+  offerPoolingSettingsFor(conversation);
 }
 
 function showTemperature() {

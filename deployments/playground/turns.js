@@ -1,6 +1,7 @@
 // How a question and a reply look.
 import { preview } from "./attachments.js";
 import { element } from "./dom.js";
+import { resultSummary, resultView } from "./results.js";
 import { isFollowing } from "./scrolling.js";
 
 export function question({ text, attachments }) {
@@ -25,6 +26,7 @@ export class Reply {
   calls = [];
   #model;
   #json; // a handler's reply, as text
+  #result; // that of an embedding model or a classifier
   #error;
   #started = performance.now();
   #first; // when the first token came
@@ -52,13 +54,15 @@ export class Reply {
   toJSON() {
     const { lead, text, reasoning, calls } = this;
     const figures = this.root.ariaBusy === "true" ? ["stopped"] : [...this.#figures.children].map((f) => f.textContent);
-    return { model: this.#model, lead, text, reasoning, calls, json: this.#json, error: this.#error, figures };
+    const [json, result, error] = [this.#json, this.#result, this.#error];
+    return { model: this.#model, lead, text, reasoning, calls, json, result, error, figures };
   }
 
-  static restore({ model, lead, text, reasoning, calls, json, error, figures }) {
+  static restore({ model, lead, text, reasoning, calls, json, result, error, figures }) {
     const reply = new Reply(model, lead);
     reply.#write(text, reasoning, calls);
     if (json !== undefined) reply.showJson(JSON.parse(json));
+    if (result) reply.showResult(result);
     if (error === undefined) reply.finish();
     else reply.fail(error);
     reply.#setFigures(figures);
@@ -67,7 +71,14 @@ export class Reply {
 
   // Thinking alone is no answer.
   get answered() {
-    return this.#error === undefined && (this.text.trim() !== "" || this.calls.length > 0 || this.#json !== undefined);
+    if (this.#error !== undefined) return false;
+    return this.text.trim() !== "" || this.calls.length > 0 || this.#json !== undefined || this.#result !== undefined;
+  }
+
+  // What a screen reader says once the reply has ended.
+  get announcement() {
+    if (this.#result) return resultSummary(this.#result);
+    return this.text || this.calls.map((call) => `Tool call: ${call.function.name}.`).join(" ");
   }
 
   showWait({ id, state }) {
@@ -103,6 +114,11 @@ export class Reply {
   showJson(value) {
     this.#json = JSON.stringify(value, null, 2);
     this.#calls.append(element("pre", {}, this.#json));
+  }
+
+  showResult(result) {
+    this.#calls.append(resultView(result));
+    this.#result = result;
   }
 
   #addCall(call) {
@@ -171,6 +187,7 @@ export class Reply {
       figures.push(`${read} in${details?.cached_tokens ? ` (${details.cached_tokens} cached)` : ""}`, `${written} out`);
     }
     if (note) figures.push(note);
+    if (this.#result) figures.push(...this.#result.settings);
     this.#setFigures(figures);
   }
 

@@ -41,6 +41,41 @@ const WELCOMES = {
     text: "A JSON object is sent as it is, and other text as its inputs.",
     suggestions: [{ prompt: '{"inputs": "Hello"}' }],
   },
+  embed: {
+    title: "Embed a text",
+    text: "The model turns it into a vector. Texts that mean the same get vectors that lie close together.",
+    suggestions: [{ prompt: "Bees find their way home by the sun." }],
+  },
+  compare: {
+    title: "Compare texts",
+    text: "Write one text, and others below it. They are sorted by the cosine similarity of their vectors to its own.",
+    suggestions: [
+      {
+        prompt: "A man is playing the guitar.",
+        candidates: "The stock market fell today.\nSomeone strums an instrument.\nA woman is slicing onions.",
+      },
+    ],
+  },
+  classify: {
+    title: "Classify a text",
+    text: "The model gives a score to each of the labels that it was trained on.",
+    suggestions: [{ prompt: "A wonderful, moving film." }, { prompt: "I want those two hours of my life back." }],
+  },
+  rerank: {
+    title: "Rank documents",
+    text: "Write a query, and documents below it. A higher score is more relevant. Some models give logits, which can be negative.",
+    suggestions: [
+      {
+        prompt: "How do bees navigate?",
+        candidates: "Honey keeps for years.\nBees navigate by the sun and by landmarks.\nSailors once navigated by the stars.",
+      },
+    ],
+  },
+  zero_shot: {
+    title: "Classify with your own labels",
+    text: "Write a text, and labels below it. The model scores how well each label fits, without training on them.",
+    suggestions: [{ prompt: "The striker scored twice in the final.", candidates: "politics, sports, cooking" }],
+  },
 };
 
 function welcomeFor({ model, mode, takesMedia }) {
@@ -61,6 +96,13 @@ function welcomeFor({ model, mode, takesMedia }) {
 export function showWelcome(conversation, onSuggestion) {
   byId("welcome").hidden = !conversation.isEmpty;
   show(welcomeFor(conversation), onSuggestion);
+}
+
+// The input that the curl dialog sends when nothing has been written. A list that the user has written is kept.
+export function exampleFor({ mode, task, candidates }) {
+  if (!task) return { text: "Hello", attachments: [] };
+  const [example] = WELCOMES[mode].suggestions;
+  return { text: example.prompt, candidates: candidates.trim() || example.candidates };
 }
 
 // For a page that has not got the list of models.
