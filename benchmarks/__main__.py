@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import adapters, comparisons, extras, quantized
+from benchmarks import adapters, comparisons, embeddings, extras, quantized
 
 USUAL = {
     "causal": comparisons.causal,
@@ -10,6 +10,7 @@ USUAL = {
     "seq2seq": comparisons.seq2seq,
     "vision": comparisons.vision,
     "adapters": adapters.adapters,
+    "embeddings": embeddings.embeddings,
 }
 ON_REQUEST = {
     "long": extras.long_prompts,

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import fastapi
 
 from deployments.api import body, limits, names, weight
-from deployments.api.interfaces import check_interface
+from deployments.api.interfaces import check_interface, models_with
 from deployments.config import Settings
 from deployments.families.base import Interface
 from deployments.protocol import (
@@ -72,6 +72,13 @@ class Call:
     def require(self, interface: Interface) -> None:
         """Refuses a model of another kind than the route is for."""
         check_interface(self.settings, self.model, interface)
+
+    def choose_pooling_model(self, interface: Interface) -> None:
+        """TEI's clients name no model. They get the only one of this kind, whichever the default model is."""
+        fitting = models_with(self.settings, interface)
+        if len(fitting) == 1 and names.is_unnamed(self.settings, self._stated_name()):
+            self.name = self.model = fitting[0]
+        self.require(interface)
 
     async def pool(self, request: PoolingRequest) -> PoolingResult:
         self._offload_if(weight.is_heavy_pooling(request))

@@ -14,10 +14,14 @@ _ANSWERS: dict[Interface, str] = {
 _LISTED_MODELS = 10
 
 
+def models_with(settings: Settings, interface: Interface) -> list[str]:
+    return [name for name, model in settings.models.items() if model.traits.interface == interface]
+
+
 def check_interface(settings: Settings, model: str, needed: Interface) -> None:
     if (own := settings.models[model].traits.interface) == needed:
         return
     message = f"'{model}' {_ANSWERS[own].format(model=model)}."
-    if fitting := [name for name, each in settings.models.items() if each.traits.interface == needed]:
+    if fitting := models_with(settings, needed):
         message += f" For this route, set `model` to: {', '.join(fitting[:_LISTED_MODELS])}."
     raise InvalidRequest(message, "model")

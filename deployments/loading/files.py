@@ -45,14 +45,18 @@ def fetch(settings: ModelSettings) -> Path:
     return folder
 
 
-def module_folders(folder: Path) -> list[str]:
-    """The subfolders in which sentence-transformers keeps a model's pooling and dense layers."""
+def read_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each part of a sentence-transformers model. Empty for any other model."""
     with explaining(MODULES):
-        modules: Any = read_json(folder / MODULES)
-        paths = [module["path"] for module in modules]
-    if outside := [path for path in paths if Path(path).is_absolute() or ".." in Path(path).parts]:
-        raise LoadFailed(f"{MODULES} names a folder outside the checkpoint: {label(outside[0])}")
-    return [path for path in paths if path not in ("", ".")]
+        entries: Any = read_json(folder / MODULES)
+        modules = [(str(entry["type"]), Path(entry["path"])) for entry in entries]
+    if outside := [path for _, path in modules if path.is_absolute() or ".." in path.parts]:
+        raise LoadFailed(f"{MODULES} names a folder outside the checkpoint: {outside[0].name}")
+    return [(name, path.as_posix()) for name, path in modules]
+
+
+def module_folders(folder: Path) -> list[str]:
+    return [path for _, path in read_modules(folder) if path != "."]
 
 
 def fetch_modules(source: str, folder: Path, *, weights: bool) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 from deployments.loading.configs import is_decoder
-from deployments.loading.files import MODULES, read_json
+from deployments.loading.files import MODULES, read_json, read_modules
 from deployments.protocol.errors import LoadFailed
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -57,7 +57,7 @@ def read_sentence_config(folder: Path, *, embeds: bool) -> SentenceConfig:
     config = read_json(folder / "config.json")
     activation = (config.get("sentence_transformers") or {}).get("activation_fn")
     activation = activation or config.get("sbert_ce_default_activation_function")
-    modules = [_module(entry, folder) for entry in read_json(folder / MODULES)]
+    modules = [Module(_kind(name), folder / path) for name, path in read_modules(folder)]
     if not modules and embeds:
         return SentenceConfig(uses_chat_template=None, pooling=("lasttoken" if is_decoder(config) else "mean",))
     if not modules:
@@ -89,11 +89,9 @@ def read_sentence_config(folder: Path, *, embeds: bool) -> SentenceConfig:
     )
 
 
-def _module(entry: Any, folder: Path) -> Module:
+def _kind(name: str) -> str:
     """The classes have moved between releases, so only their own names count. Other code keeps its full name."""
-    name = entry["type"]
-    kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-    return Module(kind, folder / entry["path"])
+    return name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
 
 
 def _check_order(modules: list[Module], folder: Path, embeds: bool) -> None:

@@ -84,6 +84,8 @@ class PoolingCodec:
         options = {"add_special_tokens": request.add_special_tokens is not False, "verbose": False}
         encoded = self._tokenizer(*parts, **options)
         if truncation and len(encoded["input_ids"]) > length:
+            if length <= self._tokenizer.num_special_tokens_to_add(pair=len(parts) == 2):
+                raise self._cannot_cut(field, length)
             self._tokenizer.truncation_side = "left" if self._is_left(truncation) else "right"
             try:
                 encoded = self._tokenizer(*parts, **options, truncation=truncation.strategy, max_length=length)

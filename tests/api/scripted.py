@@ -6,10 +6,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import httpx
+import numpy as np
 
 from deployments.api import create_app
 from deployments.config import Settings
-from deployments.protocol import Event, Finish, ModelInfo, ModelStatus, Span, Token
+from deployments.protocol import ClassifierInfo, Event, Finish, ModelInfo, ModelStatus, PoolingResult, Span, Token
 
 MODELS = {
     "chat": {"family": "causal", "source": "org/chat"},
@@ -22,6 +23,8 @@ MODELS = {
         "compat": {"reply": "object", "strip": True, "truncate": 1024, "truncation_side": "right"},
     },
     "custom": {"family": "handler", "source": "org/custom"},
+    "vectors": {"family": "embedding", "source": "org/vectors"},
+    "judge": {"family": "classifier", "source": "org/judge"},
 }
 USER = [{"role": "user", "content": "Hi"}]
 WEATHER = {"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}
@@ -95,6 +98,11 @@ class ScriptedBackend:
     async def count_tokens(self, model, request, media):
         self.calls.append((model, request, media))
         return len(PROMPT)
+
+    async def pool(self, model, request):
+        self.calls.append((model, request, []))
+        values = np.arange(len(request.fields), dtype=np.float32)[:, None]
+        return PoolingResult(values, len(values), ClassifierInfo(("relevant",), "sigmoid", "none", None))
 
     async def call_handler(self, model, call):
         self.calls.append((model, call, []))

@@ -49,6 +49,12 @@ REQUESTS = [
     ("/", {"inputs": ["a", "b"]}),
     ("/models/summary?max_new_tokens=5", {"inputs": "Hi"}),
     ("/models/custom?threshold=1", {"inputs": [1, {"a": None}]}),
+    ("/v1/embeddings", {"model": "vectors", "input": ["a", [1, 2]], "encoding_format": "base64"}),
+    ("/embed", {"model": "vectors", "inputs": "a"}),
+    ("/v1/rerank", {"model": "judge", "query": "a", "documents": ["b", "c"]}),
+    ("/v2/rerank", {"model": "judge", "query": "a", "documents": []}),
+    ("/rerank", {"model": "judge", "query": "a", "texts": ["b", "c"]}),
+    ("/predict", {"model": "judge", "inputs": ["a", "b"]}),
 ]
 
 
@@ -101,6 +107,8 @@ def opened(call):
     model, request, media = call
     if hasattr(request, "body"):
         return model, replace(request, body=unpack(request.body))
+    if hasattr(request, "inputs"):
+        return model, replace(request, inputs=unpack(request.inputs))
     sources = [replace(source, reference=unpack(source.reference)) for source in media]
     return model, replace(request, prompt=unpack(request.prompt), id="", list_id=None), sources
 
@@ -126,7 +134,7 @@ async def test_a_heavy_body_is_parsed_elsewhere_and_answered_alike(client, backe
     assert comparable(heavy) == comparable(light)
     assert list(map(opened, backend.calls)) == list(map(opened, asked))
     for _, request, media in backend.calls:
-        bulk = request.body if hasattr(request, "body") else request.prompt
+        bulk = next(getattr(request, name) for name in ("body", "inputs", "prompt") if hasattr(request, name))
         assert all(isinstance(each, Packed) for each in (bulk, *(source.reference for source in media)))
 
 

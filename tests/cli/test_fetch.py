@@ -14,6 +14,7 @@ import pytest
 COMMIT = "c" * 40
 SPARE = {"README.md": b"#", "pytorch_model.bin": b"old", "tf_model.h5": b"tf", "onnx/config.json": b"{}"}
 INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}).encode()
+MODULES = json.dumps([{"type": "any", "path": path} for path in ("", "1_Pooling", "2_Dense", "3_Normalize")]).encode()
 REPOSITORIES = {
     "org/adapter": {
         "adapter_config.json": b'{"base_model_name_or_path": "org/base"}',
@@ -33,6 +34,9 @@ REPOSITORIES = {
     | {"model-1.safetensors": b"one", "model-2.safetensors": b"two"},
     "org/words": SPARE | {"tokenizer.json": b"{}", "model.safetensors": b"weights"},
     "org/handler": {"handler.py": b"pass", "assets/labels.csv": b"cat"},
+    "org/dense": SPARE
+    | {"config.json": b"{}", "model.safetensors": b"weights", "modules.json": MODULES, "1_Pooling/config.json": b"{}"}
+    | {"2_Dense/config.json": b"{}", "2_Dense/model.safetensors": b"new", "2_Dense/pytorch_model.bin": b"old"},
     "org/slow": {"config.json": b"{}", "model.safetensors": bytes(32 * 2**20)},
 }
 
@@ -87,7 +91,8 @@ def cached(name):
 
 def test_it_takes_what_is_needed_offline_and_no_more(fetch, config):
     tuned = {"family": "causal", "source": "org/adapter", "tokenizer": "org/words", "adapters": {"a": "org/shared"}}
-    path = config({"tuned": tuned, "own": {"family": "handler", "source": "org/handler"}})
+    vectors = {"family": "embedding", "source": "org/dense"}
+    path = config({"tuned": tuned, "own": {"family": "handler", "source": "org/handler"}, "vectors": vectors})
     online = fetch(path)
     assert (online.returncode, online.stderr) == (0, "")
     assert cached("adapter") == {"adapter_config.json", "adapter_model.safetensors"}
@@ -105,6 +110,8 @@ def test_it_takes_what_is_needed_offline_and_no_more(fetch, config):
     assert cached("slow") == set()
     assert cached("words") == {"tokenizer.json"}
     assert cached("handler") == {"handler.py", "assets/labels.csv"}
+    layers = {"1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"}
+    assert cached("dense") == {"config.json", "model.safetensors", "modules.json"} | layers
     offline = fetch(path, HF_HUB_OFFLINE="1")
     assert (offline.returncode, offline.stdout) == (0, online.stdout)
 

@@ -158,15 +158,13 @@ def saved(model_type, architecture, **more):
 @pytest.mark.parametrize(
     ("files", "kind"),
     [
-        (saved("bert", "BertModel"), "an encoder (bert)"),
+        (saved("bert", "BertForPreTraining"), "an encoder (bert)"),
         (saved("xlm-roberta", None), "an encoder (xlm-roberta)"),
-        (saved("qwen3", "Qwen3ForCausalLM") | {"modules.json": []}, "a sentence-transformers model"),
+        (saved("qwen2_vl", "Qwen2VLForConditionalGeneration") | {"modules.json": []}, "a sentence-transformers model"),
         (saved("whisper", "WhisperForConditionalGeneration"), "a speech or audio model"),
         (saved("musicgen", "MusicgenForConditionalGeneration"), "a speech or audio model"),
         (saved("qwen2_audio", "Qwen2AudioForConditionalGeneration", audio_config={}), "a speech or audio model"),
         (saved("vision-encoder-decoder", "VisionEncoderDecoderModel"), "a model that takes only an image"),
-        (saved("llama", "LlamaModel"), "a LlamaModel without"),
-        (saved("t5", "T5EncoderModel"), "a T5EncoderModel without"),
         (saved("qwen2_vl", "Qwen2VLModel"), "a Qwen2VLModel without"),
         ({"adapter_config.json": {"base_model_name_or_path": "./base", "task_type": "SEQ_CLS"}}, "an adapter for"),
     ],

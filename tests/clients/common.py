@@ -19,6 +19,8 @@ MODELS = {
         "source": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct",
         "processor": {"size": {"longest_edge": 512}},
     },
+    "embedder": {"family": "embedding", "source": "sentence-transformers/all-MiniLM-L6-v2"},
+    "reranker": {"family": "classifier", "source": "cross-encoder/ms-marco-MiniLM-L6-v2"},
 }
 QUESTION = "What is the capital of France?"
 ASK = [{"role": "user", "content": QUESTION}]

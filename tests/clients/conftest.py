@@ -42,10 +42,15 @@ def local_url(standins, padded):
 
 
 @pytest.fixture(scope="package")
-def ray_url():
+def ray_server():
     """The published models under the real `serve run`."""
     with running_server({"device": "cpu", "models": MODELS}, {"MODELYARD_API_KEY": KEY}) as server:
-        yield server.url
+        yield server
+
+
+@pytest.fixture(scope="package")
+def ray_url(ray_server):
+    return ray_server.url
 
 
 @pytest.fixture(params=["local_url", pytest.param("ray_url", marks=pytest.mark.slow)])

@@ -1,5 +1,7 @@
 """What real models write, from their tokens to the wire."""
 
+import re
+
 import httpx
 import pytest
 import torch
@@ -93,9 +95,16 @@ def test_every_example_in_the_docs_works(url):
             [(method, operation)] = operations.items()
             example = operation["requestBody"]["content"]["application/json"]["example"] if method == "post" else None
             filled = path.format(**{parameter["name"]: parameter["example"] for parameter in operation["parameters"]})
+            if "{name}" in path and re.search("embed|pipeline|rerank", path):  # with a key, no example has their names
+                filled = path.format(name="reranker" if "rerank" in path else "embedder")
             reply = client.request(method, filled, json=example)
             assert reply.status_code == 200 and '"error_type"' not in reply.text, (path, reply.text)
             if path.endswith("/count_tokens"):
                 assert reply.json()["input_tokens"] > 0
+            elif re.search("embed|pipeline", path):
+                vectors = [item["embedding"] for item in reply.json()["data"]] if "/v1/" in path else reply.json()
+                assert list(map(len, vectors)) == [384, 384]
+            elif "rerank" in path:
+                assert (reply.json()["results"] if "documents" in example else reply.json())[0]["index"] == 1
             elif example and not path.endswith("/tokenize"):
                 assert ("Paris" if "France" in str(example) else "four") in reply.text, (path, reply.text)

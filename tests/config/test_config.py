@@ -30,7 +30,11 @@ def model(**keys):
         ({"autoscaling": {"initial_replicas": 0}}, "initial_replicas (0) is below min_replicas (1)"),
         ({"autoscaling": 3}, "models.m.autoscaling: expected keys with values, got 3"),
         ({"defaults": {"top_p": 2}}, "models.m.defaults.top_p: Input should be less than or equal to 1, got 2"),
-        ({"family": "chat"}, "models.m.family: Input should be 'seq2seq', 'causal', 'vision' or 'handler', got 'chat'"),
+        (
+            {"family": "chat"},
+            "models.m.family: Input should be 'seq2seq', 'causal', 'vision', 'embedding', 'classifier' or 'handler', "
+            "got 'chat'",
+        ),
         ({"source": None}, "models.m.source: this key is required"),
         ({"source": "~nobody-has-this-name/model"}, "models.m.source: there is no home folder"),
         ({"gpus": 1.5}, "models.m.gpus: 1.5 is neither a share of one GPU"),

@@ -12,9 +12,10 @@ import torch
 import transformers as hf
 
 from benchmarks.gpu.fast_paths import describe_fast_paths, missing_adapter_paths, missing_fast_paths
-from tests.support import checkpoints
+from tests.support import checkpoints, pooling
 from tests.support.architectures import ARCHITECTURES, qwen2_5_vl, write_text_model, write_vision_model
 from tests.support.cards import DEVICE
+from tests.support.checkpoints import BASE_TOKENIZER
 from tests.support.mixed_adapters import MixedAdapters
 from tests.support.oracle import assert_parity, chat_case, picture, reference_model, token_cases, tokens_of, working
 from tests.support.pretend_gpu import PretendGpu, pretending
@@ -92,6 +93,19 @@ async def test_a_vision_model_matches_generate(tmp_path):
     with fast_worker("vision", tmp_path, dtype="float32") as worker:
         assert worker.info().engine == "batched"
         await assert_parity(worker, reference_model("vision", tmp_path), cases)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+@pytest.mark.parametrize("family", ["embedding", "classifier"])
+async def test_pooling_models_are_batched_and_match_the_cpu(family, model_type, tmp_path):
+    head = "AutoModelForSequenceClassification" if family == "classifier" else None
+    source = pooling.write_random(tmp_path, model_type, head=head, tokenizer=BASE_TOKENIZER, **pooling.LAYERS)
+    with pooling.pooling_worker(family, source) as worker:
+        expected = await pooling.pool(worker, pooling.TEXTS)
+    with pooling.pooling_worker(family, source, DEVICE.type, dtype="float32") as worker:
+        await pooling.check_in_any_company(worker, pooling.TEXTS, expected)
+    with pooling.pooling_worker(family, source, DEVICE.type) as worker:
+        assert type(worker.loaded.runner.layout).__name__ == ("Padded" if ON_CARD else "Packed")
 
 
 @pytest.mark.parametrize("name", ["llama", "mt5"])

@@ -144,6 +144,15 @@ def test_new_files_in_a_folder(folder, family, file, rolls):
     assert changes(deployed, models) == ({"a": "roll new files"} if rolls else {})
 
 
+def test_an_embedding_model_rolls_with_its_pooling_and_not_with_auto_truncate(folder):
+    (folder / "modules.json").write_text('[{"type": "Pooling", "path": "1_Pooling"}]')
+    (folder / "1_Pooling").mkdir()
+    deployed = running({"a": (model := {"family": "embedding", "source": str(folder)})})
+    assert release({"a": model | {"auto_truncate": True}}, deployed).models == deployed.release.models
+    (folder / "1_Pooling/config.json").write_text("{}")
+    assert changes(deployed, {"a": model}) == {"a": "roll new files"}
+
+
 def test_an_adapter_follows_its_base(folder, hub):
     (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
     deployed = running(models := {"a": {"source": str(folder)}})
@@ -193,8 +202,9 @@ def test_an_old_replica_is_not_stopped_for_one_that_no_node_could_hold():
     assert release({"a": {"gpus": 8}}, running({"a": {}}, ONE_CARD), ONE_CARD).models["a"].surge
 
 
-def test_a_handler_never_answers_beside_another_family(folder):
-    planned = release({"a": {"family": "handler", "source": str(folder)}}, running({"a": {}}))
+@pytest.mark.parametrize("family", ["handler", "embedding", "classifier"])
+def test_families_with_other_routes_never_answer_side_by_side(folder, family):
+    planned = release({"a": {"family": family, "source": str(folder)}}, running({"a": {}}))
     assert not planned.models["a"].surge
 
 

@@ -46,10 +46,10 @@ def write_random(folder, model_type, *, head=None, tokenizer=MINILM, chat_templa
 
 
 @contextmanager
-def pooling_worker(family, source, **settings):
+def pooling_worker(family, source, device="cpu", **settings):
     """With `compile=True`, it yields once the kernels are in use."""
     model = ModelSettings(family=family, source=str(source), **{"compile": False} | settings)
-    with closing(PoolingWorker("model", model, "cpu")) as worker:
+    with closing(PoolingWorker("model", model, device)) as worker:
         wait_until(lambda: worker.info().compiled != "pending", 600)
         assert worker.info().compiled == ("ready" if model.compile else "off")
         yield worker

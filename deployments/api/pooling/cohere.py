@@ -36,7 +36,7 @@ async def rerank(call: CurrentCall) -> Response:
 
     The scores are those of sentence-transformers' CrossEncoder, so some checkpoints give logits.
     """
-    call.require("classify")
+    call.choose_pooling_model("classify")
     body = validate(RerankBody, as_object(call.body))
     documents = read_list(call, body.documents, "documents", _read_document)
     pairs: Inputs = {field: (body.query, str(text)) for field, text in documents.items()}

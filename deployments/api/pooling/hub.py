@@ -61,7 +61,7 @@ class ZeroShotBody(HubOptions):
 
 async def extract_features(call: CurrentCall) -> Response:
     """Embed a text or a list of them, or compare a `source_sentence` with other `sentences`."""
-    call.require("embed")
+    call.choose_pooling_model("embed")
     body = validate(FeatureBody, _flatten(call))
     if compares := isinstance(body.inputs, dict):
         given = validate(Sentences, body.inputs, "inputs")

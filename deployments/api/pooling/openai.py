@@ -29,7 +29,7 @@ class EmbeddingsBody(PoolingOptions):
 
 async def embeddings(call: CurrentCall) -> Response:
     """Embed a text, or several."""
-    call.require("embed")
+    call.choose_pooling_model("embed")
     body = validate(EmbeddingsBody, as_object(call.body))
     if isinstance(body.input, list) and body.input and type(body.input[0]) is int:
         inputs = {"input": _read(body.input, "input")}

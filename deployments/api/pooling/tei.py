@@ -36,7 +36,7 @@ class PredictBody(PoolingOptions):
 
 async def embed(call: CurrentCall) -> Response:
     """Embed a text or several, in the style of TEI."""
-    call.require("embed")
+    call.choose_pooling_model("embed")
     body = validate(EmbedBody, as_object(call.body))
     inputs = read_one_or_list(call, body.inputs, "inputs", read_text)
     request = body.to_request(call, "embed", inputs, normalize=body.normalize, dimensions=body.dimensions)
@@ -48,7 +48,7 @@ async def rerank(call: CurrentCall) -> Response:
 
     A body with `documents` in place of `texts` is answered as on /v1/rerank, as vLLM does.
     """
-    call.require("classify")
+    call.choose_pooling_model("classify")
     if "documents" in as_object(call.body):
         return await cohere.rerank(call)
     body = validate(TeiRerankBody, call.body)
