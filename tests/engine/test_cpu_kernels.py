@@ -7,7 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from deployments.engine.attention.native import NativeAttention
-from deployments.engine.cpu.linear import pack, pack_groups
+from deployments.engine.cpu.linear import PackedLinearGelu, pack, pack_groups
 from deployments.engine.sampling.truncation import weighted_quantile
 from deployments.loading.quantized.layers import Int8Linear
 from tests.support.steps import assert_attends_as_plain, assert_attends_to_latents_as_plain, assert_recurs_as_plain
@@ -32,8 +32,17 @@ def test_linear_layers_keep_their_results_in_the_narrowest_exact_type(dtype):
 
 
 def test_a_row_does_not_depend_on_its_neighbours():
-    packed, inputs = pack(Conv1D(100, 300)), torch.randn(50, 300)
-    assert torch.equal(packed(inputs), torch.stack([packed(row) for row in inputs]))
+    packed, inputs = pack(Conv1D(100, 300)), torch.randn(401, 300)  # so many rows are divided among the threads
+    alone = torch.stack([packed(row) for row in inputs])
+    assert torch.equal(packed(inputs), alone)
+    assert torch.equal(packed(inputs[:50]), alone[:50])
+
+
+@pytest.mark.parametrize("rows", [1, 9, 500])
+def test_a_layer_with_its_gelu(rows):
+    packed, inputs = pack(torch.nn.Linear(40, 101)), torch.randn(rows, 40) * torch.logspace(1.5, -2, rows)[:, None]
+    expected = torch.nn.functional.gelu(packed(inputs).double()).float()
+    torch.testing.assert_close(PackedLinearGelu(packed)(inputs), expected, atol=5e-7, rtol=5e-7)
 
 
 @pytest.mark.parametrize("seed", range(40))

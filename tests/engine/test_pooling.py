@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.engine.failures import Unbatchable
-from deployments.engine.pooling import attention, layouts, runner
+from deployments.engine.pooling import attention, kernels, layouts, runner
 from deployments.engine.pooling.scheduler import Job, PoolingScheduler
 from deployments.protocol import TokenizedText
 from deployments.protocol.errors import GenerationFailed, Overloaded, Unavailable
@@ -130,9 +130,9 @@ def test_the_self_check_refuses_a_wrong_packing(bert, monkeypatch, caplog, targe
 
 
 async def test_kernels_that_give_other_results_are_taken_out_again(worker, cpu_kernels, monkeypatch):
-    expected, pack = await pool(worker, TEXTS), runner.pack_module
+    expected, pack = await pool(worker, TEXTS), kernels.pack_module
     monkeypatch.setattr(
-        runner, "pack_module", lambda *args: (pack(*args), args[0].get_submodule(args[1]).stored.neg_())
+        kernels, "pack_module", lambda *args: (pack(*args), args[0].get_submodule(args[1]).stored.neg_())
     )
     with pytest.raises(Unbatchable, match="differ"):
         worker.loaded.runner.adopt_kernels()

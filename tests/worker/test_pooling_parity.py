@@ -71,6 +71,7 @@ async def test_published_embedding_models(source, layout, two_threads):
     for kernels in (False, True):
         with pooling_worker("embedding", source, compile=kernels) as worker:
             assert (layout_of(worker), worker.info().max_context) == (layout, oracle.max_seq_length)
+            assert ("PackedLinearGelu" in str(worker.loaded.model)) == kernels
             await check_in_any_company(worker, [*TEXTS, ""], expected[:-1])
             np.testing.assert_allclose(await pool(worker, [LONG], truncation=Truncation()), expected[-1:], atol=1e-4)
 

@@ -11,7 +11,7 @@
 
 constexpr int KEY_BLOCK = 64;
 constexpr int WIDEST_HEAD = 1024;
-constexpr int SUMS = 8;  // kept in registers at once; a head's width is a multiple of this
+constexpr int SUMS = 8;  // a head's width is a multiple of this
 
 struct Heads {  // [outer, heads, width] or [pages, heads, page size, width]
   float* data;
@@ -38,7 +38,7 @@ struct PagedAttention {
 
   template <int VECTORS>
   void run(Rows rows) const {
-    constexpr int TILE = SUMS / VECTORS;
+    constexpr int TILE = LANES == 16 ? SUMS : SUMS / VECTORS;  // times VECTORS, the sums that fit in the registers
     const int start = query_starts[rows.chunk], size = query_starts[rows.chunk + 1] - start;
     const int length = lengths[rows.chunk];
     const int32_t* table = tables + rows.chunk * table_width;
@@ -47,8 +47,8 @@ struct PagedAttention {
     Integers positions[VECTORS];
     int tokens[VECTORS * LANES], heads[VECTORS * LANES];
 
-    std::memset(query, 0, queries.width * sizeof query[0]);
-    std::memset(output, 0, values.width * sizeof output[0]);
+    const float* query_rows[VECTORS * LANES];
+    std::memset(output, 0, (values.width + LANES - 1) / LANES * LANES * sizeof output[0]);
     for (int lane = 0; lane < VECTORS * LANES; lane++) {
       const int row = rows.first + std::min(lane, rows.count - 1), v = lane / LANES, i = lane % LANES;
       tokens[lane] = start + row / group;
@@ -56,8 +56,15 @@ struct PagedAttention {
       positions[v][i] = causal ? length - size + row / group : length - 1;
       highest[v][i] = sinks ? sinks[heads[lane]] : -1e30f;
       total[v][i] = sinks ? 1 : 0;
-      const float* from = queries.at(tokens[lane], heads[lane]);
-      for (int d = 0; lane < rows.count && d < queries.width; d++) query[d][v][i] = from[d];
+      query_rows[lane] = queries.at(tokens[lane], heads[lane]);
+    }
+    for (int d = 0; d < queries.width; d += LANES) {
+      for (int v = 0; v < VECTORS; v++) {
+        Floats square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = load_first(query_rows[v * LANES + i] + d, queries.width - d);
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) query[d + i][v] = square[i];
+      }
     }
 
     const int reach = window ? window : length, end = positions[VECTORS - 1][LANES - 1] + 1;
@@ -95,19 +102,29 @@ struct PagedAttention {
         }
       }
 
-      Floats fade[VECTORS];  // what the earlier blocks are worth, now that the highest score may have risen
-      for (int v = 0; v < VECTORS; v++) {
-        Floats high = highest[v], sum = {};
-        for (int j = 0; j < count; j++) {
+      // Most blocks lie wholly within the reach of every row, and need no mask.
+      const bool sees_all = !softcap && positions[0][0] >= block + count - 1 && end - 1 - block < reach;
+      for (int j = 0; !sees_all && j < count; j++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) {
           const Integers distance = positions[v] - (block + j);
-          Floats score = softcap ? hyperbolic_tangent(scores[j][v] / softcap) * softcap : scores[j][v];
-          scores[j][v] = score = ((distance >= 0) & (distance < reach)) ? score : splat(-INFINITY);
-          high = score > high ? score : high;
+          const Floats score = softcap ? hyperbolic_tangent(scores[j][v] / softcap) * softcap : scores[j][v];
+          scores[j][v] = ((distance >= 0) & (distance < reach)) ? score : splat(-INFINITY);
         }
-        for (int j = 0; j < count; j++) sum += scores[j][v] = exponential(scores[j][v] - high);
-        fade[v] = exponential(highest[v] - high);
-        total[v] = total[v] * fade[v] + sum;
-        highest[v] = high;
+      }
+
+      Floats high[VECTORS], sum[VECTORS] = {};
+      std::copy_n(highest, VECTORS, high);
+      for (int j = 0; j < count; j++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) high[v] = scores[j][v] > high[v] ? scores[j][v] : high[v];
+      }
+      for (int j = 0; j < count; j++) {
+        UNROLL for (int v = 0; v < VECTORS; v++) sum[v] += scores[j][v] = exponential(scores[j][v] - high[v]);
+      }
+      Floats fade[VECTORS];  // what the earlier blocks are worth, now that the highest score may have risen
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        fade[v] = exponential(highest[v] - high[v]);
+        total[v] = total[v] * fade[v] + sum[v];
+        highest[v] = high[v];
       }
 
       for (int d = 0; d < values.width; d += TILE) {
@@ -123,12 +140,15 @@ struct PagedAttention {
       }
     }
 
-    for (int d = 0; d < values.width; d++) {
-      for (int v = 0; v < VECTORS; v++) output[d][v] /= total[v];
-    }
-    for (int lane = 0; lane < rows.count; lane++) {
-      float* to = outputs.at(tokens[lane], heads[lane]);
-      for (int d = 0; d < values.width; d++) to[d] = output[d][lane / LANES][lane % LANES];
+    for (int v = 0; v < VECTORS; v++) {
+      for (int d = 0; d < values.width; d += LANES) {
+        Floats square[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = output[d + i][v] / total[v];
+        transpose(square);
+        for (int i = 0, lane = v * LANES; i < LANES && lane < rows.count; i++, lane++) {
+          store_first(outputs.at(tokens[lane], heads[lane]) + d, square[i], values.width - d);
+        }
+      }
     }
   }
 

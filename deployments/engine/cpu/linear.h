@@ -11,8 +11,10 @@
 constexpr int PANEL = 2 * LANES;  // output features
 constexpr int TILE_ROWS = LANES == 16 ? 8 : 6;  // their sums must fit in the registers
 constexpr int64_t BLOCK_BYTES = 256 << 10;  // of inputs, which stay in the second-level cache while the weights pass
+// With this many, each thread takes rows and not features: the rows that torch's operators give it before and after.
+constexpr int64_t ROWS_FOR_A_THREAD = 192;
 
-template <typename Stored>
+template <typename Stored, bool GELU = false>  // with GELU, it is applied to the outputs before they are stored
 struct Product {
   const float* inputs;
   const Stored* weights;
@@ -22,6 +24,11 @@ struct Product {
   int64_t rows, depth, features;
   // If not null: for each row of the product, the row of `inputs` that it reads and the row of `outputs` that it fills.
   const int32_t *input_rows = nullptr, *output_rows = nullptr;
+
+  Product share_of_rows(int part, int parts) const {
+    const int64_t first = rows * part / parts, count = rows * (part + 1) / parts - first;
+    return {inputs + first * depth, weights, scales, bias, outputs + first * features, count, depth, features};
+  }
 
   // The panels come in pairs, and each thread has a range of them.
   void run(int64_t first_pair, int64_t last_pair) const {
@@ -99,12 +106,14 @@ struct Product {
     if (feature + LANES > features) return store_some(output, feature, sum);
     if (scales) sum *= load(scales + feature);
     if (bias) sum += load(bias + feature);
+    if (GELU) sum = gelu(sum);
     std::memcpy(output + feature, &sum, sizeof sum);
   }
 
   __attribute__((noinline)) void store_some(float* output, int64_t first, Floats sum) const {
     for (int64_t feature = first; feature < features; feature++) {
       output[feature] = sum[feature - first] * (scales ? scales[feature] : 1) + (bias ? bias[feature] : 0);
+      if (GELU) output[feature] = gelu(splat(output[feature]))[0];
     }
   }
 };

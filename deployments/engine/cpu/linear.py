@@ -22,6 +22,20 @@ class PackedLinear(StoredLinear):
         return panels.transpose(1, 2).flatten(0, 1)[: self.out_features]
 
 
+class PackedLinearGelu(torch.nn.Module):
+    """A layer and the GELU after it in one pass, which saves reading and writing a model's widest activations."""
+
+    def __init__(self, layer: PackedLinear) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        layer = self.layer
+        return torch.ops.modelyard.linear_gelu.default(
+            inputs, layer.stored, layer.scales, layer.bias, layer.out_features
+        )
+
+
 class PackedGroupedLinear(torch.nn.Module):
     """Several matrices of one shape, such as experts or heads, of which each row of the input names one."""
 

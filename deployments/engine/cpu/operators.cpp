@@ -60,8 +60,8 @@ Tensor with_updates(const Tensor& given, const Tensor& inputs, const Tensor& ada
   return outputs;
 }
 
-Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optional bias, int64_t features,
-              Optional adapters, Optional table, int64_t column) {
+template <bool GELU>
+Tensor multiply(const Tensor& given, const Tensor& weights, Optional scales, Optional bias, int64_t features) {
   const int64_t pairs = weights.size(0) / 2, depth = weights.size(1);
   TORCH_CHECK(weights.is_contiguous() && weights.size(2) == PANEL && features <= 2 * pairs * PANEL);
   TORCH_CHECK(given.size(-1) == depth, "the layer takes ", depth, " features, not ", given.size(-1));
@@ -70,13 +70,22 @@ Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optio
   shape.back() = features;
   Tensor outputs = at::empty(shape, inputs.options());
   with_stored(weights, [&]<typename Stored>(const Stored* stored) {
-    const Product<Stored> product{
+    const Product<Stored, GELU> product{
         numbers(inputs), stored, numbers(scales), numbers(bias), outputs.data_ptr<float>(),
         inputs.numel() / depth, depth, features};
+    if (const int threads = at::get_num_threads(); product.rows >= ROWS_FOR_A_THREAD * threads) {
+      return ThreadTeam::share(threads, [&](int part) { product.share_of_rows(part, threads).run(0, pairs); });
+    }
     const int parts = product.rows ? std::min<int64_t>(at::get_num_threads(), pairs) : 0;
     ThreadTeam::share(parts, [&](int part) { product.run(pairs * part / parts, pairs * (part + 1) / parts); });
   });
-  if (adapters) add_updates(outputs, inputs, *adapters, *table, column, depth);
+  return outputs;
+}
+
+Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optional bias, int64_t features,
+              Optional adapters, Optional table, int64_t column) {
+  const Tensor inputs = given.contiguous(), outputs = multiply<false>(inputs, weights, scales, bias, features);
+  if (adapters) add_updates(outputs, inputs, *adapters, *table, column, weights.size(1));
   return outputs;
 }
 
@@ -273,6 +282,7 @@ TORCH_LIBRARY(modelyard, library) {
   library.def(
       "linear(Tensor inputs, Tensor weights, Tensor? scales, Tensor? bias, int features, Tensor? adapters=None, "
       "Tensor? table=None, int column=0) -> Tensor");
+  library.def("linear_gelu(Tensor inputs, Tensor weights, Tensor? scales, Tensor? bias, int features) -> Tensor");
   library.def(
       "quantized_linear(Tensor inputs, Tensor? rounded, Tensor stored, Tensor scales, Tensor? offsets, "
       "Tensor? codebook, Tensor? order, Tensor? bias, int bits, int depth, int features, Tensor? adapters=None, "
@@ -297,6 +307,7 @@ TORCH_LIBRARY(modelyard, library) {
 
 TORCH_LIBRARY_IMPL(modelyard, CPU, library) {
   library.impl("linear", linear);
+  library.impl("linear_gelu", multiply<true>);
   library.impl("quantized_linear", quantized_linear);
   library.impl("with_updates", with_updates);
   library.impl("grouped_linear", grouped_linear);

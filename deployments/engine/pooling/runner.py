@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from deployments.engine.cpu.packing import pack_module, packable_names
 from deployments.engine.device_errors import check_devices, devices_of, explain
 from deployments.engine.failures import Unbatchable
 from deployments.engine.pooling.attention import NativePackedAttention, PackedAttention
 from deployments.engine.pooling.heads import Head
+from deployments.engine.pooling.kernels import packed_unless_it_fails
 from deployments.engine.pooling.layouts import Alone, Layout, Packed, Padded
 from deployments.protocol import TokenizedText
 from deployments.protocol.errors import GenerationFailed, ModelyardError
@@ -58,17 +58,8 @@ class PoolingRunner:
 
     def adopt_kernels(self) -> None:
         """Moves the linear layers and the attention onto the CPU's kernels. If that raises, nothing has changed."""
-        layers = {name: self._model.get_submodule(name) for name in packable_names(self._model)}
-        # Experts are packed in place, which could not be undone.
-        layers = {name: layer for name, layer in layers.items() if not list(layer.children())}
-        try:
-            for name in layers:
-                pack_module(self._model, name)
+        with packed_unless_it_fails(self._model):
             self._check(self.layout)
-        except Exception:
-            for name, layer in layers.items():
-                self._model.set_submodule(name, layer)
-            raise
         self._has_kernels = True
         if type(self.layout) is Packed:
             native = self._try(
