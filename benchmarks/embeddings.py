@@ -34,8 +34,9 @@ class EndpointHandler:
     def __call__(self, data):
         return self.model.encode(data["inputs"]).tolist()
 """
-_TEXTS, _CLIENTS, _LIST = 512, 32, 64
-_ONNX_BATCHES = (2, 4, 8, 16, 32, 64)
+_CLIENTS, _LIST = 32, 64
+_SINGLES, _LISTED = 192, 640  # texts in one run
+_ONNX_BATCHES = (1, 2, 4, 8, 16, 32)
 
 Send = Callable[[aiohttp.ClientSession, list[str]], Awaitable[list[np.ndarray]]]
 
@@ -49,27 +50,26 @@ class Embedded:
     def rate(self) -> float:
         return len(self.vectors) / self.seconds
 
+    @classmethod
+    def joined(cls, parts: list["Embedded"]) -> "Embedded":
+        return cls(np.concatenate([part.vectors for part in parts]), sum(part.seconds for part in parts))
+
 
 def embeddings() -> None:
-    """ONNX Runtime runs in turns with our server, since the machine's speed drifts. The other is idle meanwhile."""
+    singles = [texts(seed, _SINGLES) for seed in range(3)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "handler.py").write_text(_HANDLER)
         with running_server({"device": "cpu", "models": {"model": {"family": "handler", "source": folder}}}) as server:
-            handler = [over_http(server.url, to_handler, texts(seed), 1, _CLIENTS) for seed in range(3)]
-    with servers.modelyard("embedding", SOURCE) as served:
-        singles = [over_http(served.url, to_openai, texts(seed), 1, _CLIENTS) for seed in range(3)]
+            crowded = [over_http(server.url, to_handler, each, 1, _CLIENTS) for each in singles]
+            unhurried = [over_http(server.url, to_handler, each, 1, 2) for each in singles]
     peer = Onnx()
-    size = max(_ONNX_BATCHES, key=lambda size: peer.run(texts(9)[: 4 * _LIST], size).rate)
-    lists, queued, onnx = [], [], []
     with servers.modelyard("embedding", SOURCE) as served:
-        for seed in range(3, 6):
-            lists.append(over_http(served.url, to_openai, texts(seed), _LIST, 1))
-            queued.append(over_http(served.url, to_openai, texts(seed), _LIST, 4))
-            onnx.append(peer.run(texts(seed), size))
+        ours = [over_http(served.url, to_openai, each, 1, _CLIENTS) for each in singles]
+        lists, onnx = zip(*(in_turns(served.url, peer, texts(seed, _LISTED)) for seed in range(3, 6)), strict=True)
     comparisons = [
-        (f"{_CLIENTS} clients, one text each", singles, "handler.py around sentence-transformers", handler),
+        (f"{_CLIENTS} clients, one text each", ours, "handler.py, same clients", crowded),
+        (f"{_CLIENTS} clients, one text each", ours, "handler.py, 2 clients", unhurried),
         (f"1 client, lists of {_LIST}", lists, "ONNX Runtime float32", onnx),
-        (f"4 clients, lists of {_LIST}", queued, "ONNX Runtime float32", onnx),
     ]
     rows = [
         [name, rates(ours), other, rates(theirs), f"**{median(ours).rate / median(theirs).rate:.2f}×**"]
@@ -79,15 +79,25 @@ def embeddings() -> None:
     difference = max(np.abs(one.vectors - other.vectors).max() for one, other in pairs)
     note = (
         f"No number differed from the peer's by more than {difference:.0e}. "
-        f"ONNX Runtime {onnxruntime.__version__} ran at its fastest batch size, which was {size}."
+        f"ONNX Runtime {onnxruntime.__version__} ran at its fastest batch size, which was {peer.batch_size}."
     )
     write_table("embeddings", ("Workload", "modelyard", "Peer", "Peer's rate", "Ratio"), rows, note)
 
 
-def texts(seed: int) -> list[str]:
+def in_turns(url: str, peer: "Onnx", inputs: list[str]) -> tuple[Embedded, Embedded]:
+    """List by list, since a virtual machine's speed drifts by more than the two differ."""
+    ours, theirs = [], []
+    for first in range(0, len(inputs), _LIST):
+        ours.append(over_http(url, to_openai, inputs[first : first + _LIST], _LIST, 1))
+        theirs.append(peer.run(inputs[first : first + _LIST], peer.batch_size))
+        time.sleep(0.2)  # its threads spin for a while after their work
+    return Embedded.joined(ours), Embedded.joined(theirs)
+
+
+def texts(seed: int, count: int) -> list[str]:
     """Of 10 to 200 tokens: each word is one, and two are special."""
     rng = random.Random(seed)
-    return [" ".join(rng.choices(WORDS, k=8 + index * 73 % 191)) for index in range(_TEXTS)]
+    return [" ".join(rng.choices(WORDS, k=8 + index * 73 % 191)) for index in range(count)]
 
 
 def over_http(url: str, send: Send, inputs: list[str], per_request: int, clients: int) -> Embedded:
@@ -127,18 +137,16 @@ class Onnx:
         self._tokenizer = Tokenizer.from_pretrained(SOURCE)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        self._list(["Warm up."], 1)
+        trials = [[self.run(texts(seed, _LIST), size).rate for size in _ONNX_BATCHES] for seed in range(10, 15)]
+        self.batch_size = _ONNX_BATCHES[np.median(trials, axis=0).argmax()]
 
     def run(self, inputs: list[str], batch_size: int) -> Embedded:
         started = time.perf_counter()
-        lists = [self._list(inputs[first : first + _LIST], batch_size) for first in range(0, len(inputs), _LIST)]
-        return Embedded(np.concatenate(lists), time.perf_counter() - started)
-
-    def _list(self, inputs: list[str], batch_size: int) -> np.ndarray:
         tokens = [encoding.ids for encoding in self._tokenizer.encode_batch(inputs)]
         order = np.argsort([len(each) for each in tokens])
         batches = [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
-        return np.concatenate([self._batch([tokens[row] for row in rows]) for rows in batches])[np.argsort(order)]
+        vectors = np.concatenate([self._batch([tokens[row] for row in rows]) for rows in batches])
+        return Embedded(vectors[np.argsort(order)], time.perf_counter() - started)
 
     def _batch(self, tokens: list[list[int]]) -> np.ndarray:
         mask = np.arange(len(tokens[-1])) < np.array([[len(each)] for each in tokens])
