@@ -58,7 +58,7 @@ ROUTES: tuple[Route, ...] = (
     ("GET", "/health", info.health),
     *((method, "/models/{name}" + path, endpoint) for method, path, endpoint in MODEL_ROUTES),
     ("POST", "/models/{name}/pipeline/feature-extraction", hub.extract_features),
-    ("POST", "/models/{name}/pipeline/sentence-similarity", hub.extract_features),
+    ("POST", "/models/{name}/pipeline/sentence-similarity", hub.compare_sentences),
     ("GET", "/models/{name}/health", info.model_health),
 )
 

@@ -100,6 +100,9 @@ BODIES: dict[Callable[..., Any], Body] = {
     embeddings: Body(EmbeddingsBody, {"input": DOCUMENTS}, False, "embed"),
     tei.embed: Body(tei.EmbedBody, {"inputs": DOCUMENTS}, False, "embed"),
     hub.extract_features: Body(hub.FeatureBody, {"inputs": DOCUMENTS}, False, "embed"),
+    hub.compare_sentences: Body(
+        hub.FeatureBody, {"inputs": {"source_sentence": QUESTION, "sentences": DOCUMENTS}}, False, "embed"
+    ),
     cohere.rerank: Body(cohere.RerankBody, {"query": QUESTION, "documents": DOCUMENTS}, False, "classify"),
     tei.rerank: Body(tei.TeiRerankBody, {"query": QUESTION, "texts": DOCUMENTS}, False, "classify"),
 }

@@ -68,8 +68,13 @@ def is_decoder(config: dict[str, Any]) -> bool:
     model_type = config.get("model_type")
     if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return bool(config.get("is_decoder"))
-    causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return causal and config.get("is_causal") is not False and not config.get("use_bidirectional_attention")
+    causal = model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type != "xlnet"
+    text_config = config.get("text_config") or config
+    bidirectional = text_config.get("is_causal") is False or text_config.get("use_bidirectional_attention") in (
+        True,
+        "all",
+    )
+    return causal and not bidirectional
 
 
 def _why_not_pooling(folder: Path) -> str | None:
@@ -87,6 +92,8 @@ def _why_not_pooling(folder: Path) -> str | None:
     )
     if not reads_text or model_type in _SPEECH_TYPES:
         return f"not a model of text alone ({model_type})"
+    if config.get("attention_type") == "block_sparse":
+        return "a BigBird model, which gives up its sparse attention for good after one short text"
     if config.get("is_encoder_decoder") and not _is_classifier(config) and model_type not in ENCODER_ONLY_TYPES:
         return f"an encoder-decoder ({model_type})"
     return None

@@ -61,7 +61,7 @@ def read_sentence_config(folder: Path, *, embeds: bool) -> SentenceConfig:
     if not modules and embeds:
         return SentenceConfig(uses_chat_template=None, pooling=("lasttoken" if is_decoder(config) else "mean",))
     if not modules:
-        return SentenceConfig(activation=activation)
+        return SentenceConfig(uses_chat_template=None, activation=activation)
 
     _check_order(modules, folder, embeds)
     named = sorted(folder.glob("sentence_*_config.json"))  # sentence_bert_config.json, or an older name

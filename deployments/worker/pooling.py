@@ -26,7 +26,7 @@ from deployments.worker.pooling_loader import load
 logger = logging.getLogger(__name__)
 
 _STEP_TOKENS = {"cpu": 1024, "cuda": 16384}
-_TEXTS_AT_ONCE = 32  # in one turn of the tokenizer, so that a long list holds up no other request
+_TURN_SECONDS = 0.02  # one turn of the tokenizer, so that a long list holds up no other request
 
 
 class PoolingWorker:
@@ -126,8 +126,14 @@ class PoolingWorker:
 
     async def _tokenize(self, request: PoolingRequest) -> list[TokenizedText]:
         texts: list[TokenizedText] = []
-        while rows := range(len(texts), len(request.inputs))[:_TEXTS_AT_ONCE]:
-            texts += await asyncio.wrap_future(self._tokenizer_thread.submit(self.loaded.codec.encode, request, rows))
+
+        def take_turn() -> None:
+            deadline = time.monotonic() + _TURN_SECONDS
+            while len(texts) < len(request.inputs) and time.monotonic() < deadline:
+                texts.append(self.loaded.codec.encode(request, len(texts)))
+
+        while len(texts) < len(request.inputs):
+            await asyncio.wrap_future(self._tokenizer_thread.submit(take_turn))
         return texts
 
     def _finish_embeddings(self, vectors: np.ndarray, request: PoolingRequest) -> np.ndarray:

@@ -47,14 +47,17 @@ def load(name: str, settings: ModelSettings, device: str, gpu_share: float) -> L
     config = read_sentence_config(fetch(settings), embeds=embeds)
     tokenizer = load_tokenizer(settings)
     context = _context(model, tokenizer, config, settings.max_context)
-    codec = PoolingCodec(tokenizer, config, context, model.get_input_embeddings().weight.shape[0])
+    vocab_size, num_types = model.get_input_embeddings().weight.shape[0], getattr(model.config, "type_vocab_size", 0)
+    codec = PoolingCodec(tokenizer, config, context, vocab_size, num_types or 0)
     head: Head = EmbeddingHead(model, config.pooling, load_layers(config.layers)) if embeds else ClassifierHead(model)
 
-    inputs: list[Input] = [_PROBE, "Yes.", _PROBE * 3]
-    if not embeds:
+    inputs: list[Input] = [_PROBE, "Yes.", _PROBE * 3]  # the short one is padded, or has a neighbour on each side
+    if not embeds and codec.takes_pairs:
         inputs += [("Who left?", _PROBE), (_PROBE * 2, "It was calm.")]
-    request = PoolingRequest("embed", inputs, ["a text of the self-check"] * len(inputs), Truncation())
-    runner = PoolingRunner(name, model, head, context, codec.encode(request, range(len(inputs))))
+    request = PoolingRequest(
+        "embed" if embeds else "classify", inputs, ["a text of the self-check"] * len(inputs), Truncation()
+    )
+    runner = PoolingRunner(name, model, head, context, [codec.encode(request, row) for row in range(len(inputs))])
     return LoadedPoolingModel(model, config, context, codec, runner, None if embeds else _describe(model, config))
 
 

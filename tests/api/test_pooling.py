@@ -78,7 +78,10 @@ def test_each_route_normalizes_as_its_dialect_does(post, sources):
     assert_close(post("/models/bare/embed", {"inputs": TEXTS}), unit)
     assert_close(post("/embed", {"model": "bare", "inputs": TEXTS[0], "normalize": False}), plain[:1])
     assert_close(post("/models/bare", {"inputs": TEXTS}), plain)
-    assert_close(post("/models/bare/pipeline/feature-extraction?normalize=true", {"inputs": TEXTS[0]}), unit[0])
+    assert_close(
+        post("/models/bare/pipeline/feature-extraction?normalize=true&truncate_prompt_tokens=-1", {"inputs": TEXTS[0]}),
+        unit[0],
+    )
     reply = post("/v1/embeddings", {"model": "bare", "input": TEXTS, "dimensions": 8})
     assert_close([item["embedding"] for item in reply["data"]], plain[:, :8])
     compared = {"inputs": {"source_sentence": TEXTS[0], "sentences": TEXTS}}
@@ -88,9 +91,9 @@ def test_each_route_normalizes_as_its_dialect_does(post, sources):
 @pytest.mark.parametrize("name", ["sentiment", "reranker", "tags", "regression"])
 def test_text_classification_is_that_of_the_pipeline(post, hub, sources, name):
     oracle = pipeline("text-classification", sources[name], device="cpu")
-    inputs = [*TEXTS, {"text": QUERY, "text_pair": SENTENCE}]
+    inputs = [*TEXTS, {"text": QUERY, "text_pair": ""}, {"text": QUERY, "text_pair": SENTENCE}]
     expected = oracle(inputs, top_k=None)
-    batch = post(f"/models/{name}/predict", {"inputs": [*([text] for text in TEXTS), [QUERY, SENTENCE]]})
+    batch = post(f"/models/{name}/predict", {"inputs": [*([text] for text in TEXTS), [QUERY, ""], [QUERY, SENTENCE]]})
     for found in (post(f"/models/{name}", {"inputs": inputs}), batch):
         for row, labels in zip(found, expected, strict=True):
             assert_same_labels(row, labels)
@@ -136,6 +139,13 @@ def test_reranking_in_each_spelling(post):
     assert_close([each["score"] for each in raw], logits[order])
     [cut] = post("/v2/rerank", body | {"documents": [LONG], "max_tokens_per_doc": 5})["results"]
     assert_close(cut["relevance_score"], oracle.predict((QUERY, "Bees find their way home")))
+    from_end = {"documents": [LONG], "max_tokens_per_doc": 3, "truncation_direction": "left"}
+    assert_close(
+        post("/v2/rerank", body | from_end)["results"][0]["relevance_score"], oracle.predict((QUERY, "The end."))
+    )
+    assert_close(
+        post("/v2/rerank", body | {"documents": [""]})["results"][0]["relevance_score"], oracle.predict((QUERY, ""))
+    )
 
 
 @pytest.mark.parametrize(
@@ -178,6 +188,8 @@ REFUSED = [
     ("embedder/embed", {"inputs": "a b c", "truncate_prompt_tokens": 1}, "cannot be cut to 1 tokens"),
     ("embedder/embed", {"inputs": "a b c", "truncate_prompt_tokens": 2}, "cannot be cut to 2 tokens"),
     ("embedder/embed", {"inputs": "a", "truncate_prompt_tokens": 9, "truncate": False}, "another forbids it"),
+    ("embedder/embed", {"inputs": "a", "truncate_prompt_tokens": 0}, "must be above 0, or -1"),
+    ("embedder/pipeline/sentence-similarity", {"inputs": "a"}, "`inputs`: Input should be an object"),
     ("embedder/v1/embeddings", {"input": [[9906, 1917]]}, "set `check_embedding_ctx_length=False`"),
     ("embedder/v1/embeddings", {"input": [101, 40_000, 102]}, "has the token 40000, but the model has 30522"),
     ("embedder/v1/embeddings", {"input": "", "add_special_tokens": False}, "`input` is empty"),

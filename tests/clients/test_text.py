@@ -101,6 +101,8 @@ def test_every_example_in_the_docs_works(url):
             assert reply.status_code == 200 and '"error_type"' not in reply.text, (path, reply.text)
             if path.endswith("/count_tokens"):
                 assert reply.json()["input_tokens"] > 0
+            elif "similarity" in path:
+                assert reply.json()[0] < reply.json()[1]
             elif re.search("embed|pipeline", path):
                 vectors = [item["embedding"] for item in reply.json()["data"]] if "/v1/" in path else reply.json()
                 assert list(map(len, vectors)) == [384, 384]

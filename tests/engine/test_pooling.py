@@ -129,6 +129,19 @@ def test_the_self_check_refuses_a_wrong_packing(bert, monkeypatch, caplog, targe
     assert "serving without packing: its results differ from transformers'" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("model_type", "options", "layout"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, layouts.Padded),
+        ("convbert", {"embedding_size": 32}, layouts.Alone),
+    ],
+)
+def test_a_leak_that_is_smaller_than_the_rounding_is_found(model_type, options, layout, tmp_path):
+    source = write_random(tmp_path, model_type, **LAYERS | {"initializer_range": 0.05} | options)
+    with pooling_worker("embedding", source, dtype="bfloat16") as worker:
+        assert type(worker.loaded.runner.layout) is layout
+
+
 async def test_kernels_that_give_other_results_are_taken_out_again(worker, cpu_kernels, monkeypatch):
     expected, pack = await pool(worker, TEXTS), kernels.pack_module
     monkeypatch.setattr(

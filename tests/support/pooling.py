@@ -55,8 +55,8 @@ def pooling_worker(family, source, device="cpu", **settings):
         yield worker
 
 
-async def pool(worker, inputs, **options):
-    task = "classify" if worker.loaded.classifier else "embed"
+async def pool(worker, inputs, task=None, **options):
+    task = task or ("classify" if worker.loaded.classifier else "embed")
     request = PoolingRequest(task, inputs, [f"inputs.{row}" for row in range(len(inputs))], **options)
     return (await worker.pool(request)).values
 

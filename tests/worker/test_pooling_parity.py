@@ -10,7 +10,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from deployments.protocol import Truncation
-from deployments.protocol.errors import LoadFailed
+from deployments.protocol.errors import InvalidRequest, LoadFailed
 from tests.support.checkpoints import BASE_TOKENIZER
 from tests.support.pooling import (
     LAYERS,
@@ -42,6 +42,7 @@ RANDOM = {
     "mistral-with-a-long-window": ("mistral", PADDED, DECODER | {"sliding_window": 100}),
     "modernbert": ("modernbert", PADDED, LAYERS | {"local_attention": 16, "cls_token_id": 101, "sep_token_id": 102}),
     "deberta": ("deberta-v2", PADDED, LAYERS | {"relative_attention": True, "pooler_hidden_size": 32}),
+    "xlnet": ("xlnet", PADDED, {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 32, "initializer_range": 0.2}),
     "phi3-longrope": ("phi3", ALONE, LAYERS | LONGROPE | {"tokenizer": BASE_TOKENIZER}),
     "convbert": ("convbert", ALONE, LAYERS | {"embedding_size": 32}),  # its convolutions read the padding
 }
@@ -110,6 +111,7 @@ async def test_random_embedding_models(name, tmp_path):
 async def test_random_classifiers(name, tmp_path):
     model_type, layout, options = RANDOM.get(name) or ("bart", PADDED, BART | {"tokenizer": NLI, "init_std": 0.2})
     source = write_random(tmp_path, model_type, head="AutoModelForSequenceClassification", num_labels=3, **options)
+    layout = ALONE if name == "xlnet" else layout  # its head reads the last position, which may be padding
     inputs = [*TEXTS, *PAIRS[:2], "It ends in padding <|im_end|>"]
     with pooling_worker("classifier", source, compile=True) as worker:
         assert layout_of(worker) == layout
@@ -182,6 +184,27 @@ async def test_a_cross_encoder_saved_by_sentence_transformers(tmp_path):
     with pooling_worker("classifier", saved) as worker:
         assert (worker.info().max_context, worker.info().classifier.rerank_activation) == (64, "none")
         await check_in_any_company(worker, PAIRS, oracle.predict(PAIRS)[:, None], truncation=Truncation())
+
+
+async def test_a_chat_template_is_for_reranking_and_only_if_it_shows_the_pair(tmp_path):
+    options = DECODER | {"head": "AutoModelForSequenceClassification", "num_labels": 1}
+    source = write_random(tmp_path / "pairs", "qwen3", chat_template=TEMPLATE, **options)
+    expected = CrossEncoder(source, device="cpu", activation_fn=torch.nn.Identity()).predict(PAIRS)
+    with pooling_worker("classifier", source) as worker:
+        await check_in_any_company(worker, PAIRS, expected[:, None], task="rerank")
+        await check_in_any_company(worker, TEXTS, one_by_one(source, TEXTS))
+    only_users = TEMPLATE.replace("in messages", "in messages if m.role == 'user'")
+    source = write_random(tmp_path / "chats", "qwen3", chat_template=only_users, **options)
+    with pooling_worker("classifier", source) as worker:
+        await check_in_any_company(worker, PAIRS, one_by_one(source, PAIRS), task="rerank")
+
+
+async def test_a_classifier_without_a_second_type_id_refuses_only_pairs(tmp_path):
+    source = write_random(tmp_path, "roberta", head="AutoModelForSequenceClassification", type_vocab_size=1, **LAYERS)
+    with pooling_worker("classifier", source) as worker:
+        await check_in_any_company(worker, TEXTS, one_by_one(source, TEXTS))
+        with pytest.raises(InvalidRequest, match="is a pair of texts, and this model reads only one"):
+            await pool(worker, PAIRS)
 
 
 async def test_a_masked_model_is_averaged_and_has_no_use_for_its_positions_before_padding(tmp_path):

@@ -60,21 +60,27 @@ class ZeroShotBody(HubOptions):
 
 
 async def extract_features(call: CurrentCall) -> Response:
-    """Embed a text or a list of them, or compare a `source_sentence` with other `sentences`."""
+    """Embed a text or a list of them. An object as `inputs` asks for sentence-similarity."""
     call.choose_pooling_model("embed")
     body = validate(FeatureBody, _flatten(call))
-    if compares := isinstance(body.inputs, dict):
-        given = validate(Sentences, body.inputs, "inputs")
-        others = read_list(call, given.sentences, "inputs.sentences", read_text)
-        inputs = {"inputs.source_sentence": given.source_sentence} | others
-    else:
-        inputs = read_one_or_list(call, body.inputs, "inputs", read_text)
-    normalize = compares or body.normalize  # the product of two unit vectors is their cosine
-    request = body.to_request(call, "embed", inputs, normalize=normalize, dimensions=body.dimensions)
+    if isinstance(body.inputs, dict):
+        return await compare_sentences(call)
+    inputs = read_one_or_list(call, body.inputs, "inputs", read_text)
+    request = body.to_request(call, "embed", inputs, normalize=body.normalize, dimensions=body.dimensions)
     vectors = (await call.pool(request)).values
-    if compares:
-        return NumbersReply((vectors[1:] * vectors[0]).sum(axis=1).tolist())
     return NumbersReply((vectors if isinstance(body.inputs, list) else vectors[0]).tolist())
+
+
+async def compare_sentences(call: CurrentCall) -> Response:
+    """Give the cosine between a `source_sentence` and each of the `sentences`."""
+    call.choose_pooling_model("embed")
+    body = validate(FeatureBody, _flatten(call))
+    given = validate(Sentences, body.inputs, "inputs")
+    others = read_list(call, given.sentences, "inputs.sentences", read_text)
+    inputs = {"inputs.source_sentence": given.source_sentence} | others
+    request = body.to_request(call, "embed", inputs, normalize=True, dimensions=body.dimensions)
+    vectors = (await call.pool(request)).values
+    return NumbersReply((vectors[1:] * vectors[0]).sum(axis=1).tolist())
 
 
 async def classify(call: Call) -> Response:

@@ -10,7 +10,7 @@ from deployments.api.call import Call
 from deployments.api.options import BodyModel
 from deployments.protocol import PoolingRequest, Truncation
 from deployments.protocol.errors import InvalidRequest
-from deployments.protocol.parameters import NUMERIC, Positive
+from deployments.protocol.parameters import LARGEST, NUMERIC
 from deployments.protocol.pooling import Input, PoolingTask
 
 Side = Annotated[Literal["left", "right"], BeforeValidator(lambda side: side.lower() if type(side) is str else side)]
@@ -22,13 +22,15 @@ class PoolingOptions(BodyModel):
     truncate: bool | None = Field(None, description="Cut a text that is too long. Unset: the model's `auto_truncate`.")
     truncation: bool | None = Field(None, description="The same as `truncate`.")
     truncation_direction: Side | None = Field(None, description="Which end to cut.")
-    truncate_prompt_tokens: Annotated[Positive | Literal[-1] | None, NUMERIC] = Field(
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, le=LARGEST), NUMERIC] | None = Field(
         None, description="Cut each text to this many tokens, or with -1 to the model's length."
     )
     prompt_name: str | None = Field(None, description="One of the checkpoint's prompts, such as `query`.")
 
     @model_validator(mode="after")
     def _check_agreement(self) -> Self:
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("`truncate_prompt_tokens` must be above 0, or -1")
         if {True, False} <= {self.truncate, self.truncation, self.length_asked and True}:
             raise ValueError("One option asks for truncation, and another forbids it")
         return self

@@ -28,6 +28,7 @@ class Layout(ABC):
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device = model.get_input_embeddings().weight.device
+        self.padding_id: int = max(0, getattr(model.config, "pad_token_id", None) or 0)
 
     @abstractmethod
     def groups(self, texts: list[TokenizedText]) -> list[list[int]]:
@@ -55,8 +56,7 @@ class Alone(Layout):
         mask = np.arange(longest) < np.array([len(text) for text in texts])[:, None]
         arrays = {"attention_mask": mask.astype(np.int64)}
         for name, values in _flat_arrays(texts).items():
-            padding = (getattr(self.model.config, "pad_token_id", None) or 0) if name == "input_ids" else 0
-            arrays[name] = np.full(mask.shape, max(0, padding))
+            arrays[name] = np.full(mask.shape, self.padding_id if name == "input_ids" else 0)
             arrays[name][mask] = values
         return ModelInputs(texts, self._tensors(arrays), np.arange(len(texts)) * longest)
 

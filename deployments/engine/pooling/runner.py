@@ -1,7 +1,9 @@
 """Computes a step's texts in the fastest layout that gives the model's own results."""
 
+import copy
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from deployments.protocol.status import FastPath
 logger = logging.getLogger(__name__)
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 8e-2}  # as a share of the results' size
+_SAME = 1e-6
 _MOST_PADDING = {"cpu": 48, "cuda": 2048}  # tokens in one call of the model
 
 
@@ -91,9 +94,24 @@ class PoolingRunner:
         singles_and_pairs = [[i for i, text in enumerate(self._probes) if text.is_pair == pair] for pair in (0, 1)]
         groups = layout.groups(self._probes) if type(layout) is Alone else list(filter(None, singles_and_pairs))
         found = self._compute(layout, self._probes, groups)
-        error = np.linalg.norm(found - self._expected) / np.linalg.norm(self._expected)
-        if not error <= _TOLERANCES[self._model.dtype]:
+        if not (error := _distance(found, self._expected)) <= _TOLERANCES[self._model.dtype]:
             raise Unbatchable(f"its results differ from transformers' by {error:.1e}")
+        self._check_isolation(layout, groups, found)
+
+    def _check_isolation(self, layout: Layout, groups: list[list[int]], found: np.ndarray) -> None:
+        """In 16 bits, rounding would hide a small leak between texts from the check above.
+
+        So the shortest probe runs again in the same place, with other tokens in its neighbours and in the padding. The
+        shapes are the same, and with them the rounding, unless experts are chosen by token.
+        """
+        if any("expert" in name for name, _ in self._model.named_modules()):
+            return
+        row = min(range(len(self._probes)), key=lambda row: len(self._probes[row]))
+        changed = [text if index == row else _reversed(text) for index, text in enumerate(self._probes)]
+        other, longest = copy.copy(layout), max(self._probes, key=len).token_ids
+        other.padding_id = longest[len(longest) // 2]  # any ordinary token
+        if not (error := _distance(self._compute(other, changed, groups)[row], found[row])) <= _SAME:
+            raise Unbatchable(f"a text's result changes by {error:.1e} with its neighbours or its padding")
 
     @torch.inference_mode()
     def _compute(self, layout: Layout, texts: list[TokenizedText], groups: list[list[int]] | None = None) -> np.ndarray:
@@ -101,3 +119,14 @@ class PoolingRunner:
         with layout.in_use():
             outputs = torch.cat([self._head(layout.inputs([texts[index] for index in group])) for group in groups])
         return outputs.float().cpu().numpy()[np.argsort(np.concatenate(groups))]
+
+
+def _distance(found: np.ndarray, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) + 1e-12))
+
+
+def _reversed(text: TokenizedText) -> TokenizedText:
+    """Its first and last tokens stay, since some heads look for them."""
+    ids = list(text.token_ids)
+    ids[1:-1] = reversed(ids[1:-1])
+    return replace(text, token_ids=ids)
