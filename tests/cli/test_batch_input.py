@@ -89,10 +89,20 @@ def test_a_table_reads_the_same_however_it_was_saved(table, text):
     assert [result["custom_id"] for result in results()] == ["1", "2"]
 
 
-@pytest.mark.parametrize("header", ["prompt", "Review text", "My questions\n\nprompt"])
+@pytest.mark.parametrize("header", ["prompt", "Review text", "Questions", "user_query", "My questions\n\nprompt"])
 def test_nothing_splits_a_single_column(table, header):
     assert table(f"{header}\nGröße, bitte; ja\n{SECOND}\n").returncode == 0
     assert outputs() == [prompt.upper() for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize("first", ["Hello", "Great movie", "Good question", "Frage"])
+def test_a_first_row_that_may_be_a_prompt_is_a_header_only_if_named(table, server, first):
+    text = f"{first}\nIt was too long.\n"
+    refused = table(text)
+    assert refused.returncode == 1 and "add a row above it" in refused.stderr and "--column" in refused.stderr
+    assert server.posts == []
+    assert table(text, "--column", first).returncode == 0
+    assert outputs() == ["IT WAS TOO LONG."]
 
 
 def test_a_very_long_cell_is_whole(table):

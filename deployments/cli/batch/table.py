@@ -19,7 +19,12 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\uffff"
 HEAD_LINES = 30  # the header is looked for among these
 EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
-LIKE_A_NAME = re.compile(r"[\w-]{1,20}( [\w-]{1,20})?")
+# The heading of a lone column needs no --column if all its words are among these, as in `Review text`.
+HEADING_WORD = (
+    "(body|comment|content|description|document|feedback|input|instruction|message|prompt|queries|query|question"
+    "|review|sentence|text|title|tweet|user)s?"
+)
+USUAL_HEADING = re.compile(f"{HEADING_WORD}([ _-]?{HEADING_WORD})*", re.IGNORECASE)
 HEADER_REMEDY = (
     "If the first row is a title, remove it. If it is already a prompt, add a row above it that says: prompt"
 )
@@ -138,6 +143,6 @@ def _prompt_column(names: list[str], column: str | None, has_columns_below: bool
     if len(found) == 1:
         return found[0]
     # A lone heading may also be the first prompt of a file without a header, or the title of a wider table.
-    if column is None and len(names) == 1 and LIKE_A_NAME.fullmatch(names[0]) and not has_columns_below:
+    if column is None and len(names) == 1 and USUAL_HEADING.fullmatch(names[0]) and not has_columns_below:
         return names[0]
     raise BatchError(no_single_column(names, column) + ("" if found or column else f"\n{HEADER_REMEDY}"))
