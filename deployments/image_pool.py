@@ -13,7 +13,7 @@ from deployments.protocol import MediaSource, PreparedMedia
 from deployments.protocol.errors import ModelyardError
 from deployments.protocol.packed import unpack
 from deployments.serving.logs import log_through_serve
-from deployments.serving.memory import MemoryReturn, exempt_from_collection
+from deployments.serving.memory import MemoryReturn, lasting_imports
 from deployments.serving.metrics import PoolMetrics
 from deployments.serving.ports import listen_where_ray_does
 
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 class ImagePool:
     def __init__(self, release: Release) -> None:
         limit_spinning()
-        from deployments.media.pipeline import MediaPipeline  # brings torch, which importers of this module do without
+        with lasting_imports():  # of torch, which importers of this module do without
+            from deployments.media.pipeline import MediaPipeline
 
-        exempt_from_collection()
         log_through_serve()
         listen_where_ray_does()
         self._pipeline = MediaPipeline(release.settings)

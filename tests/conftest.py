@@ -36,6 +36,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (_group(item.path) != "ray", _gives_way(item.path)))
 
 
+def pytest_collection_finish():
+    """As in a replica: or every full collection would walk all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     """Ray's workers lower their own priority. The other test process does too, or they would get little of a core."""
     if "PYTEST_XDIST_WORKER" in os.environ and _gives_way(item.path):

@@ -36,13 +36,13 @@ class GenerativeModel(Family):
             raise ValueError("'auto_truncate' is for embedding models and classifiers; see `compat.truncate`")
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
-        from deployments.serving.memory import ModelMemoryReturn, exempt_from_collection
+        from deployments.serving.memory import ModelMemoryReturn, lasting_imports
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "Worker":
-            from deployments.worker.worker import Worker
+            with lasting_imports():
+                from deployments.worker.worker import Worker
 
-            exempt_from_collection()
             device = choose_device(release)
             share, threads = release.placement.gpus or 1.0, choose_threads(release.settings, device)
             adapters = {name: adapter.source for name, adapter in release.adapters.items()}

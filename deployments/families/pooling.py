@@ -35,13 +35,13 @@ class PoolingModel(Family):
             raise ValueError(f"'{key}' would have no effect on the {cls.name} family, which generates no text{advice}")
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
-        from deployments.serving.memory import ModelMemoryReturn, exempt_from_collection
+        from deployments.serving.memory import ModelMemoryReturn, lasting_imports
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "PoolingWorker":
-            from deployments.worker.pooling import PoolingWorker
+            with lasting_imports():
+                from deployments.worker.pooling import PoolingWorker
 
-            exempt_from_collection()
             device = choose_device(release)
             share, threads = release.placement.gpus or 1.0, choose_threads(release.settings, device)
             return PoolingWorker(release.name, release.settings, device, gpu_share=share, threads=threads)

@@ -27,6 +27,17 @@ def exempt_from_collection() -> None:
     gc.freeze()
 
 
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """Wraps the import of torch and transformers, a quarter of which would go to collections that free little."""
+    gc.disable()
+    try:
+        yield
+        exempt_from_collection()
+    finally:
+        gc.enable()
+
+
 def map_large_blocks() -> None:
     """Makes glibc unmap each large block as it is freed. Too slow for a model, which frees many in every step.
 

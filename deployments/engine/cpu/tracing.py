@@ -3,6 +3,7 @@
 python -m deployments.engine.cpu.tracing SIGNATURE KERNELS TARGET
 """
 
+import gc
 import pickle
 import sys
 from pathlib import Path
@@ -95,6 +96,8 @@ def _empty(layout: Layout, first: int | None = None) -> dict[str, torch.Tensor]:
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.set_threshold(100_000)  # tracing makes millions of objects, and this process ends soon
     plan, kernels, package = sys.argv[1:]
     load_kernels(Path(kernels))
     describe_kernels()
