@@ -14,6 +14,21 @@ from deployments.worker.outputs import ChoiceDecoder
 
 _BACKLOG = 64  # outputs; decoding many more at once would hold up the event loop
 _GRACE_SECONDS = 0.5  # how long a due message waits for one more token; a preempted sequence may not get one soon
+# All of a replica's streams together send about this many messages a second. On the CPU each one takes time from
+# the model; beside a GPU the cores are free.
+_MESSAGES_A_SECOND = {"cpu": 25, "cuda": 400}
+_LONGEST_INTERVAL = 0.5
+
+
+class Pacer:
+    """Shares a replica's messages among its streams."""
+
+    def __init__(self, device: str) -> None:
+        self.streams = 0
+        self._rate = _MESSAGES_A_SECOND[device]
+
+    def interval(self) -> float:
+        return min(self.streams / self._rate, _LONGEST_INTERVAL)
 
 
 class Delivery:
@@ -24,9 +39,10 @@ class Delivery:
     of all streams then leave together after a step, in place of interrupting the next one again and again.
     """
 
-    def __init__(self, stream: bool, interval: Callable[[], float], abort: Callable[[Collection[int]], None]) -> None:
+    def __init__(self, stream: bool, pacer: Pacer, abort: Callable[[Collection[int]], None]) -> None:
         self._arrived = time.monotonic()
-        self._interval = interval
+        self._stream = stream
+        self._pacer = pacer
         self._abort = abort
         self._due = 0.0 if stream else math.inf  # when the next message may go
         self._outputs: deque[tuple[Output, float]] = deque()
@@ -45,18 +61,22 @@ class Delivery:
     async def messages(self, decoders: dict[int, ChoiceDecoder]) -> AsyncGenerator[list[Event], None]:
         self._may_stop = any(decoder.may_stop for decoder in decoders.values())
         events: list[Event] = []
-        while True:
-            await self._wait(has_events=bool(events))
-            error = self._decode(decoders, events)
-            over = error is not None or all(decoder.finished for decoder in decoders.values())
-            if events and (over or time.monotonic() >= self._due):
-                self._due = max(self._due, time.monotonic() + self._interval())
-                yield events
-                events = []
-            if error:
-                raise type(error)(error.message, error.param)  # a copy, so that no local refers to its traceback
-            if over:
-                return
+        self._pacer.streams += self._stream
+        try:
+            while True:
+                await self._wait(has_events=bool(events))
+                error = self._decode(decoders, events)
+                over = error is not None or all(decoder.finished for decoder in decoders.values())
+                if events and (over or time.monotonic() >= self._due):
+                    self._due = max(self._due, time.monotonic() + self._pacer.interval())
+                    yield events
+                    events = []
+                if error:
+                    raise type(error)(error.message, error.param)  # a copy, so that no local refers to its traceback
+                if over:
+                    return
+        finally:
+            self._pacer.streams -= self._stream
 
     async def _wait(self, has_events: bool) -> None:
         """Returns when `put` finds an output urgent, or when a message is overdue."""

@@ -22,17 +22,12 @@ from deployments.protocol import AdapterInfo, AdapterSource, EngineLoad, Event, 
 from deployments.protocol.errors import Overloaded
 from deployments.worker.adapter_cache import AdapterCache
 from deployments.worker.adapter_loader import AdapterLoader
-from deployments.worker.delivery import Delivery
+from deployments.worker.delivery import Delivery, Pacer
 from deployments.worker.inputs import prepare
 from deployments.worker.loader import LoadedModel, load
 from deployments.worker.outputs import ChoiceDecoder
 
 logger = logging.getLogger(__name__)
-
-# All of a replica's streams together send about this many messages a second. On the CPU each one takes time from
-# the model; beside a GPU the cores are free.
-_MESSAGES_A_SECOND = {"cpu": 25, "cuda": 400}
-_LONGEST_INTERVAL = 0.5
 
 
 class Worker:
@@ -52,7 +47,7 @@ class Worker:
         self._settings = settings
         self._device = device
         self._open: Counter[object] = Counter()  # the prompts under way for each request; only a list has several
-        self._streams = 0
+        self._pacer = Pacer(device)
         if threads := threads or settings.threads:
             torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
@@ -76,9 +71,8 @@ class Worker:
         if not (request.list_id or request.progress) and len(self._open) >= self._settings.capacity:
             raise Overloaded(f"'{self._name}' has {self._settings.max_queue} requests waiting already (max_queue)")
         group = request.list_id or object()
-        delivery = Delivery(request.stream, self._stream_interval, self.core.abort)
+        delivery = Delivery(request.stream, self._pacer, self.core.abort)
         self._open[group] += 1
-        self._streams += request.stream
         try:
             async with self._model_for(request) as model, AsyncExitStack() as stack:
                 sequences, decoders = await asyncio.to_thread(prepare, self._name, model, request, media, group)
@@ -91,7 +85,6 @@ class Worker:
             self._open[group] -= 1
             if not self._open[group]:
                 del self._open[group]
-            self._streams -= request.stream
 
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[Span]:
         return await asyncio.to_thread(self.loaded.codec.tokenize, text, add_special_tokens)
@@ -163,6 +156,3 @@ class Worker:
             logger.warning("%s: the fast CPU kernels compute in float32, so `dtype` turns them off", self._name)
             return None
         return Tuner(self._name, self.core, self.loaded.batched, tune_for_cpu)
-
-    def _stream_interval(self) -> float:
-        return min(self._streams / _MESSAGES_A_SECOND[self._device], _LONGEST_INTERVAL)

@@ -23,7 +23,7 @@ def clock(monkeypatch):
 @pytest.fixture
 async def stream(clock):
     """A stream whose first token has been sent: a function that gives it a token, and its messages."""
-    stream = delivery.Delivery(stream=True, interval=lambda: 0.001, abort=None)
+    stream = delivery.Delivery(stream=True, pacer=SimpleNamespace(streams=0, interval=lambda: 0.001), abort=None)
 
     def put(token):
         stream.put(Output(0, samples=[Sample(token)]))
