@@ -196,6 +196,10 @@ class Compat(Section):
     cached_replies: int = Field(default=1024, ge=0)  # for `reply: choices`
 
 
+class Draft(Section):
+    draft: Source  # a smaller model with the same tokenizer
+
+
 class ModelSettings(Section):
     family: FamilyName
     source: Source
@@ -225,6 +229,7 @@ class ModelSettings(Section):
     media_cache_mb: float = Field(default=256, ge=0)
     adapter_cache_mb: float = Field(default=1024, gt=0)
     compile: bool = True
+    speculation: Literal["auto", "off"] | Draft = "auto"
     at_most_once: bool = False  # a handler's call that has begun is not run again when its replica is lost
     auto_truncate: bool = False  # a pooling model cuts a text that is too long, unless the request says otherwise
 
@@ -237,6 +242,17 @@ class ModelSettings(Section):
         data = _as_written(data, Parameters)
         return data | {"stop": _listed(data["stop"])} if isinstance(data, dict) and "stop" in data else data
 
+    @field_validator("speculation", mode="before")
+    @classmethod
+    def _read_speculation(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return Draft.model_validate(value)  # or its error would come with one for each other form
+        if value is False:  # YAML reads a bare off as false
+            return "off"
+        if not (isinstance(value, Draft) or value in ("auto", "off")):
+            raise ValueError(f"expected auto, off or {{draft: SOURCE}}, got {value!r}")
+        return value
+
     @field_validator("gpus")
     @classmethod
     def _check_gpus(cls, gpus: float | None) -> float | None:
@@ -247,7 +263,14 @@ class ModelSettings(Section):
     @model_validator(mode="after")
     def _check_family(self) -> Self:
         self.traits.check_settings(self)
+        if self.draft and self.max_batch == 1:
+            raise ValueError("drafts take the free places in the batch, so `speculation` needs a `max_batch` above 1")
         return self
+
+    @property
+    def draft(self) -> str | None:
+        """The source of the draft model, if there is one."""
+        return self.speculation.draft if isinstance(self.speculation, Draft) else None
 
     @property
     def traits(self) -> type[Family]:
