@@ -50,7 +50,7 @@ def source_problems(
     """
     if _is_missing_folder(model.source):
         return []
-    has_folder = any(source and is_here(source) for source in (model.source, model.tokenizer))
+    has_folder = any(source and is_here(source) for source in (model.source, model.tokenizer, model.draft))
     if not (hub or has_folder or model.chat_template):
         return []
     from deployments.loading.checks import find_problems  # imports torch and transformers, which takes seconds
@@ -87,10 +87,11 @@ def _problems(settings: Settings, planned: Plan, here: bool, hub: bool) -> list[
 
 
 def _missing_folders(name: str, model: ModelSettings) -> list[str]:
-    adapters = {f"adapters.{adapter}": source for adapter, source in model.adapters.items()}
+    sources = {"source": model.source, "tokenizer": model.tokenizer, "speculation.draft": model.draft}
+    sources |= {f"adapters.{adapter}": source for adapter, source in model.adapters.items()}
     return [
         f"models.{name}.{key}: the {'GGUF file' if is_gguf_name(source) else 'folder'} {source} does not exist"
-        for key, source in ({"source": model.source, "tokenizer": model.tokenizer} | adapters).items()
+        for key, source in sources.items()
         if source and _is_missing_folder(source)
     ]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from deployments.config import ModelSettings
 from deployments.config.file import read_settings
 from deployments.loading.files import fetch
 from deployments.loading.lora.files import fetch_adapter
@@ -28,5 +29,11 @@ def _downloads(config: Path) -> Iterator[tuple[str, str, Callable[[], Path]]]:
     for settings in read_settings(config):
         for name, model in settings.models.items():
             yield name, model.source, partial(fetch, model)
+            if model.draft:
+                yield f"{name}'s draft model", model.draft, partial(_fetch_draft, model)
             for adapter, source in model.adapters.items():
                 yield adapter, source, partial(fetch_adapter, AdapterSource(adapter, source))
+
+
+def _fetch_draft(model: ModelSettings) -> Path:
+    return fetch(ModelSettings(family=model.family, source=str(model.draft), trust_remote_code=model.trust_remote_code))

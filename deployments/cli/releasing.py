@@ -46,6 +46,8 @@ def show_progress(name: str, settings: Settings, shown: Collection[str]) -> Iter
 def _paths(model: ModelSettings) -> dict[str, Any]:
     """The keys that may name something local, as they were located here."""
     paths = {key: path for key in ("source", "tokenizer", "chat_template") if _is_path(path := getattr(model, key))}
+    if _is_path(model.draft):
+        paths["speculation"] = {"draft": model.draft}
     return paths | ({"adapters": model.adapters} if model.adapters else {})
 
 

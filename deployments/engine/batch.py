@@ -49,6 +49,8 @@ class Chunk:
     samples: bool = False  # whether to choose the token that follows the last one
     targets: list[int] | None = None  # to score a prompt: the token that follows each, as far as the prompt goes
     snapshot: int | None = None  # the slot to copy the recurrent state to afterwards
+    drafts: int = 0  # this many of its last tokens are guesses, and `samples` is about the token before them
+    backup: int | None = None  # the slot to copy the recurrent state to beforehand
 
     @property
     def stop(self) -> int:
@@ -57,13 +59,14 @@ class Chunk:
     @property
     def num_logits(self) -> int:
         """How many of its last tokens need logits."""
-        return int(self.samples) if self.targets is None else len(self.tokens)
+        return self.samples + self.drafts if self.targets is None else len(self.tokens)
 
 
 @dataclass(frozen=True)
 class Batch:
     """One step. The runner handles the fields in this order."""
 
+    restored: dict[int, int] = field(default_factory=dict)  # by slot, the backup that its recurrent state goes back to
     released: list[int] = field(default_factory=list)  # slots
     admitted: list[Admission] = field(default_factory=list)
     encoding: list[int] = field(default_factory=list)  # slots whose encoders have yet to finish, the oldest first

@@ -75,6 +75,8 @@ class BatchedEngine:
             pages.total,
             encoded.hits,
             encoded.misses,
+            drafted_tokens=scheduler.num_drafted,
+            accepted_tokens=scheduler.num_accepted,
         )
 
     def _check_adapters(self) -> Iterator[None]:
@@ -89,4 +91,11 @@ class BatchedEngine:
 
     def _finish(self) -> list[Output]:
         step, self._in_flight = self._in_flight, None
-        return self.scheduler.update(step.batch, step.wait()) if step else []
+        if not step:
+            return []
+        outputs = self.scheduler.update(step.batch, step.wait())
+        while verification := self.scheduler.verification():
+            step = self.runner.advance(step, verification)
+            self.runner.sample(step, self.scheduler.restrictions(verification))
+            outputs += self.scheduler.update(verification, step.wait())
+        return outputs

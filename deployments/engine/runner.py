@@ -21,7 +21,7 @@ from deployments.engine.sampling.sampler import Sampler
 from deployments.engine.step import Forward, Step
 from deployments.engine.step_inputs import InputBuilder, PendingTokens, StepInputs
 from deployments.engine.tasks import Task
-from deployments.engine.transfer import Fence
+from deployments.engine.transfer import Fence, upload_together
 
 
 class ModelRunner:
@@ -58,6 +58,8 @@ class ModelRunner:
     def start(self, batch: Batch) -> Step:
         """Queues the forward pass. The step before must have had its `sample`, but need not be over."""
         step = Step(batch)
+        for slot, backup in batch.restored.items():
+            self.cache.copy_state(backup, slot)
         for slot in batch.released:
             self.release(slot)
         for admission in batch.admitted:
@@ -73,6 +75,17 @@ class ModelRunner:
                 step.step_error = explain(error, self.architecture.devices)
         return step
 
+    def advance(self, step: Step, verification: Batch) -> Step:
+        """Takes the place of `start` for chunks whose draft was right: their next logits are among those of `step`."""
+        assert step.drafted and step.drafted.plan
+        forward, before = step.drafted, step.drafted.plan
+        slots = [chunk.slot for chunk in verification.chunks]
+        places = list(map(before.slots.index, slots))
+        plan = self.sampler.plan(slots, [before.positions[place] + 1 for place in places])
+        rows = [forward.rows[place] + 1 for place in places]
+        tensors = upload_together(plan.arrays | {"sampled_rows": np.array(rows)}, self.architecture.device)
+        return Step(verification, forward=Forward(verification.chunks, forward.logits, plan, rows, tensors))
+
     def sample(self, step: Step, restrictions: Mapping[int, Restriction]) -> None:
         """Queues the choice of the step's tokens. The restrictions go by slot."""
         forward, step.forward = step.forward, None  # so that the logits are freed before the next step needs room
@@ -80,6 +93,7 @@ class ModelRunner:
             try:
                 self._sample(forward, restrictions, step)
                 step.fence = Fence(self.architecture.device)
+                step.drafted = forward if any(chunk.drafts for chunk in forward.chunks) else None
             except Exception as error:
                 step.step_error = explain(error, self.architecture.devices)
 
@@ -108,18 +122,22 @@ class ModelRunner:
     def _forward(self, chunks: list[Chunk]) -> Forward:
         plan, extras = None, {}
         if sampling := [chunk for chunk in chunks if chunk.samples]:
-            generated = [chunk.stop - self._admissions[chunk.slot].prompt_length for chunk in sampling]
+            generated = [each.stop - each.drafts - self._admissions[each.slot].prompt_length for each in sampling]
             plan = self.sampler.plan([chunk.slot for chunk in sampling], generated)
             extras = dict(plan.arrays)
-        ends = np.cumsum([chunk.num_logits for chunk in chunks])
-        if sampling and len(sampling) < ends[-1]:  # the other logits score prompts
-            extras["sampled_rows"] = ends[[chunk.samples for chunk in chunks]] - 1
+        ends = list(accumulate(chunk.num_logits for chunk in chunks))
+        rows = [end - 1 - chunk.drafts for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
+        if rows and len(rows) < ends[-1]:  # the other logits score prompts or follow drafts
+            extras["sampled_rows"] = np.array(rows)
         inputs = self.inputs(chunks, extras)
+        for chunk in chunks:
+            if chunk.backup is not None:
+                self.cache.copy_state(chunk.slot, chunk.backup)
         logits = self.executor(inputs).to(self.architecture.device)
         for chunk in chunks:
             if chunk.snapshot is not None:
                 self.cache.copy_state(chunk.slot, chunk.snapshot)
-        return Forward(chunks, logits, plan, inputs.extras)
+        return Forward(chunks, logits, plan, rows, inputs.extras)
 
     def _encode(self, slots: list[int], step: Step) -> None:
         """One encoder runs at a time, which bounds their memory and lets a second user of an image find it cached."""

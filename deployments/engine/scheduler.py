@@ -2,12 +2,14 @@
 
 from collections import Counter, deque
 from collections.abc import Collection
+from dataclasses import replace
 
 from deployments.engine.batch import PENDING_TOKEN, Batch, BatchResult, Chunk
 from deployments.engine.kv_cache.allocator import PageAllocator
 from deployments.engine.kv_cache.prefix_cache import PrefixCache
 from deployments.engine.sampling.params import Restriction
 from deployments.engine.sequence import Output, Sequence, SequenceStatus
+from deployments.engine.speculation.speculator import Speculator
 from deployments.protocol.errors import ModelyardError, Overloaded
 
 # A scored token needs a whole row of logits, so a step takes few of them whatever its budget.
@@ -23,6 +25,9 @@ class Scheduler:
 
     The next batch may be scheduled while one is in flight, that is, before its `update`. A decoding sequence is then
     scheduled as if its pending token will not end it. If it does end, the next batch's result for it is dropped.
+
+    A decoding sequence's chunk may end in drafts. Its tokens are still sampled one at a time, in the usual way. While
+    each is the one that was drafted, the logits for the next are there already, and a `verification` samples from them.
     """
 
     def __init__(
@@ -33,10 +38,15 @@ class Scheduler:
         step_tokens: int,
         snapshot_slots: range | None = None,
         max_length: int | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         """`snapshot_slots` is for a model with recurrent layers."""
         self.pages = pages
+        self.slots = slots
+        self.snapshot_slots = snapshot_slots
         self.step_tokens = step_tokens
+        self.speculator = speculator
+        self.num_drafted = self.num_accepted = 0  # tokens, since the start
         self.waiting: list[Sequence] = []  # the next to be served first
         self.running: dict[int, Sequence] = {}  # by slot, in order of admission
         self._max_length = max_length
@@ -45,6 +55,8 @@ class Scheduler:
         self._prefixes = PrefixCache(pages, snapshot_slots)
         self._free_slots = list(reversed(slots))
         self._released: list[int] = []  # slots that the runner has yet to be told of
+        self._restored: dict[int, int] = {}  # the same for backups
+        self._verifying: list[Chunk] = []  # those whose latest sample is the token that was drafted
         self._in_flight: deque[set[int]] = deque()  # for each batch, the slots whose results are still wanted
 
     def add(self, sequence: Sequence) -> None:
@@ -65,9 +77,23 @@ class Scheduler:
         self._grow()
         admitted = [each.admission(self.pages.size) for each in self._admit()]
         released, self._released = self._released, []
+        restored, self._restored = self._restored, {}
         encoding = [slot for slot, each in self.running.items() if each.status is SequenceStatus.ENCODING]
         self._in_flight.append(set(self.running))
-        return Batch(released, admitted, encoding, [self._chunk(*each) for each in self._share_tokens()])
+        shares = self._share_tokens()
+        drafts = self.speculator.draft(shares, self._max_length) if self.speculator else []
+        chunks = {sequence: self._chunk(sequence, size) for sequence, size in shares}
+        for sequence, draft, backup in drafts:
+            chunks[sequence] = self._with_draft(chunks[sequence], draft, backup)
+        return Batch(restored, released, admitted, encoding, list(chunks.values()))
+
+    def verification(self) -> Batch | None:
+        """The chunks of the latest batch that sample again. Ask after each `update`, and before the next `schedule`."""
+        chunks, self._verifying = self._verifying, []
+        if not chunks:
+            return None
+        self._in_flight.append({chunk.slot for chunk in chunks})
+        return Batch(chunks=chunks)
 
     def restrictions(self, batch: Batch) -> dict[int, Restriction]:
         """On the tokens that the batch chooses, by slot. They are known once every earlier batch has had its update."""
@@ -99,7 +125,7 @@ class Scheduler:
         """How far the sequence can be scheduled: its tokens, and a pending one unless that is sure to be its last."""
         length = len(sequence.tokens)
         goes_on = sequence.num_generated + 1 < sequence.params.max_new_tokens and length != self._max_length
-        return length + (sequence.num_scheduled == length and goes_on)
+        return length + (sequence.num_pending and goes_on)
 
     def _grow(self) -> None:
         """Finds pages for the tokens that running sequences have gained."""
@@ -189,13 +215,43 @@ class Scheduler:
             sequence.slot,
             start,
             known or [PENDING_TOKEN],
-            sequence.pages[self.pages.needed(start) : self.pages.needed(stop)],
+            self.pages.beginning_in(sequence.pages, start, stop),
             samples=stop >= len(sequence.tokens) and sequence.params.max_new_tokens > 0,
             targets=sequence.tokens[start + 1 : stop + 1] if known and sequence.is_scoring else None,
             snapshot=self._prefixes.reserve_snapshot(sequence, stop),
         )
 
+    def _with_draft(self, chunk: Chunk, draft: list[int], backup: int | None) -> Chunk:
+        """Leaves the chunk as it is if the draft's pages could cause a preemption."""
+        sequence, stop = self.running[chunk.slot], chunk.stop + len(draft)
+        missing = self.pages.needed(stop) - len(sequence.pages)
+        if missing > max(self.pages.available - len(self.running), 0):
+            return chunk
+        sequence.pages += self.pages.allocate(missing)
+        sequence.num_scheduled = stop
+        self.num_drafted += len(draft)
+        new_pages = self.pages.beginning_in(sequence.pages, chunk.start, stop)
+        return replace(chunk, tokens=chunk.tokens + draft, new_pages=new_pages, drafts=len(draft), backup=backup)
+
+    def _verify(self, chunk: Chunk, result: BatchResult) -> Output:
+        """Takes one more token of a chunk with drafts. Once that is not the drafted one, the rest are given up."""
+        sequence = self.running[chunk.slot]
+        output = sequence.extend(result.samples[chunk.slot])
+        at = len(sequence.tokens) - 1
+        if at < chunk.stop and chunk.tokens[at - chunk.start] == sequence.tokens[at]:
+            self.num_accepted += 1
+            if not output.is_last:
+                self._verifying.append(chunk)
+                return output
+        if at < chunk.stop and chunk.backup is not None:  # the state holds wrong tokens; the next step redoes the rest
+            self._restored[chunk.slot], at = chunk.backup, chunk.start
+        sequence.num_computed = sequence.num_scheduled = at
+        self._prefixes.publish(sequence, chunk)
+        return output
+
     def _complete(self, chunk: Chunk, result: BatchResult) -> Output | None:
+        if chunk.drafts:
+            return self._verify(chunk, result)
         sequence = self.running[chunk.slot]
         sequence.num_computed = chunk.stop
         if chunk.stop >= sequence.isolated_until:
@@ -206,16 +262,16 @@ class Scheduler:
         return None if chunk.stop < len(sequence.tokens) else sequence.extend(result.samples.get(chunk.slot, ()))
 
     def _retry(self, chunk: Chunk, error: ModelyardError, alone: bool) -> bool:
-        """Has a chunk of a failed step computed again: on its own, and in halves if memory ran out.
+        """Has a chunk of a failed step computed again: on its own, without drafts, and in halves if memory ran out.
 
         Returns False if there is nothing left to try, which shows that this sequence is the one at fault.
         """
         sequence = self.running[chunk.slot]
         if isinstance(error, Overloaded) and len(chunk.tokens) > _SHORTEST_CHUNK:
             sequence.longest_chunk = len(chunk.tokens) // 2
-        elif alone:
+        elif alone and not chunk.drafts:
             return False
-        sequence.isolated_until = chunk.stop
+        sequence.isolated_until = len(sequence.tokens) if chunk.drafts else chunk.stop
         sequence.num_scheduled = sequence.num_computed
         if self._recurrent:  # the step may have advanced the state of some layers and not of others
             self._preempt(sequence)
@@ -248,6 +304,8 @@ class Scheduler:
         self.waiting.insert(0, sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        if self.speculator:
+            self.speculator.drafter.release(sequence)
         del self.running[sequence.slot]
         self._free_slots.append(sequence.slot)
         self._released.append(sequence.slot)

@@ -82,6 +82,11 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def num_pending(self) -> int:
+        """1 while a step in flight chooses its next token."""
+        return int(self.num_scheduled == len(self.tokens))
+
+    @property
     def is_scoring(self) -> bool:
         return self.scored and not self.num_generated
 

@@ -20,6 +20,7 @@ from deployments.engine.runner import ModelRunner
 from deployments.engine.sampling.sampler import Sampler
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.self_check import RESERVED_SLOTS, SelfCheck
+from deployments.engine.speculation.setup import build_speculator, num_backup_slots
 from deployments.protocol.errors import LoadFailed
 
 _PAGE_SIZE = 16
@@ -31,7 +32,12 @@ def step_tokens(settings: ModelSettings, gpu: Gpu | None) -> int:
 
 
 def start_batched_engine(
-    architecture: Architecture, settings: ModelSettings, context: int, vocab_size: int, gpu: Gpu | None
+    architecture: Architecture,
+    settings: ModelSettings,
+    context: int,
+    vocab_size: int,
+    gpu: Gpu | None,
+    draft: BatchedEngine | None = None,
 ) -> BatchedEngine:
     """Raises Unbatchable if packed steps do not work on the model, which `generate` can then still run.
 
@@ -57,15 +63,24 @@ def start_batched_engine(
             budget, spare = memory.step_tokens, memory.spare
 
         snapshots = range(num_slots, num_slots + num_snapshots(spec, settings.max_batch, spare))
-        pages = _allocator(architecture, spec, settings, check, context, len(snapshots), spare)
+        backups = range(snapshots.stop, snapshots.stop + num_backup_slots(spec, settings))
+        extra_slots = len(snapshots) + len(backups)
+        pages = _allocator(architecture, spec, settings, check, context, extra_slots, spare)
         context = min(context, pages.total // _sides(architecture) * page_size)
         max_length = min(context, architecture.max_length or context)
         slots = range(RESERVED_SLOTS, num_slots)
-        scheduler = Scheduler(pages, slots, step_tokens=budget, snapshot_slots=snapshots or None, max_length=max_length)
+        scheduler = Scheduler(
+            pages,
+            slots,
+            step_tokens=budget,
+            snapshot_slots=snapshots or None,
+            max_length=max_length,
+            speculator=build_speculator(architecture.model, settings, draft, vocab_size, backups, bool(gpu)),
+        )
         runner = ModelRunner(
             architecture,
             spec,
-            KVCache.allocate(spec, check.reserved_pages + pages.total, page_size, snapshots.stop),
+            KVCache.allocate(spec, check.reserved_pages + pages.total, page_size, backups.stop),
             num_slots=num_slots,
             max_pages=max(pages.needed(context), check.reserved_pages),
             vocab_size=vocab_size,
@@ -74,7 +89,7 @@ def start_batched_engine(
         )
         engine = BatchedEngine(scheduler, runner, check, context, max_length)
         if memory:
-            engine.adapter_bytes = memory.adapter_bytes(spec, pages.total * page_size, len(snapshots))
+            engine.adapter_bytes = memory.adapter_bytes(spec, pages.total * page_size, extra_slots)
         if gpu and setup:
             engine.graph_sizes = setup.capture_graphs(runner, check, settings.max_batch)
             engine.fast_paths = setup.fast_paths

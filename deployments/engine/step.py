@@ -20,7 +20,8 @@ class Forward:
     chunks: list[Chunk]
     logits: torch.Tensor
     plan: Plan | None  # None if no chunk samples
-    tensors: Tensors  # the plan's arrays, on the device
+    rows: list[int]  # of the logits, one for each slot of the plan
+    tensors: Tensors  # the plan's arrays and those rows, on the device
 
 
 @dataclass
@@ -36,11 +37,12 @@ class Step:
     sampled_slots: list[int] = field(default_factory=list)
     drawn: Drawn | None = None
     fence: Fence | None = None
+    drafted: Forward | None = None  # kept only if it has the logits of drafts
 
     @property
     def is_routine(self) -> bool:
         """Whether the device has work, and the scheduler can make the next batch without this one's result."""
-        return bool(self.fence) and not (self.encoded or self.errors or self.step_error)
+        return bool(self.fence) and not (self.encoded or self.errors or self.step_error or self.drafted)
 
     def wait(self) -> BatchResult:
         """The step's one wait for the device."""

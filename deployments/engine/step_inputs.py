@@ -13,6 +13,8 @@ from deployments.engine.transfer import upload, upload_together
 
 # For the tensors that have a row for each token.
 TOKEN_AXES = {"input_ids": 1, "embeddings": 1, "positions": -1, "adapters": 0}
+# Among the `slots` of a CUDA graph, this marks a row that continues the sequence of the row before it.
+SAME_SEQUENCE = -1
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class InputBuilder:
         ]
         if new_pages:
             arrays["new_pages"] = _int32(new_pages).T
-        if waiting := [(chunk.slot, end - 1) for chunk, end in placed if chunk.tokens[0] == PENDING_TOKEN]:
+        if waiting := [(each.slot, end - len(each.tokens)) for each, end in placed if each.tokens[0] == PENDING_TOKEN]:
             assert pending
             arrays["pending_rows"] = np.array([(row, pending.rows[slot]) for slot, row in waiting]).T
         return arrays

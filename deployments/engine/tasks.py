@@ -43,7 +43,7 @@ def pause() -> None:
 
 def charge_for_layers(model: torch.nn.Module) -> None:
     """Makes each layer of the model draw on the budget of the Task that runs it."""
-    sizes = {layer: _num_weights(layer) for layer in layers_of(model)}
+    sizes = {layer: num_weights(layer) for layer in layers_of(model)}
     total = max(sum(sizes.values()), 1)
     for layer, size in sizes.items():
         layer.register_forward_pre_hook(partial(_charge, size / total), with_kwargs=True)
@@ -58,7 +58,7 @@ def layers_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from layers_of(child)
 
 
-def _num_weights(layer: torch.nn.Module) -> int:
+def num_weights(layer: torch.nn.Module) -> int:
     stored = (each.weight for each in layer.modules() if isinstance(each, StoredLinear))
     return sum(weight.numel() for weight in (*layer.parameters(), *stored))
 

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from deployments.config import ModelSettings, is_template
 from deployments.loading.chat_template import read_chat_template
 from deployments.loading.configs import check_family, check_pooling_family, check_trust, headless_class, load_config
+from deployments.loading.draft import draft_settings
 from deployments.loading.failures import explaining, label
 from deployments.loading.files import (
     INDEX,
@@ -80,6 +81,10 @@ class _Checks:
         with self._blaming("tokenizer"):
             if settings.tokenizer and is_examined(settings.tokenizer, self._hub):
                 check_tokenizer([tokenizer_files(settings.tokenizer, settings.trust_remote_code)], settings)
+        with self._blaming("speculation.draft"):
+            if settings.draft and is_examined(settings.draft, self._hub):
+                draft = _Checks(draft_settings(settings), self._hub, self._base_must_exist, self._on_gpu)
+                self._problems += [("speculation.draft", cause) for _, cause in draft.run()]
         with self._blaming("chat_template"):
             template = settings.chat_template
             if template and (is_template(template) or Path(template).is_file()):  # it may be on another machine

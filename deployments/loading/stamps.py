@@ -29,7 +29,7 @@ def stamp_key(source: str, revision: str | None) -> str:
 
 
 def read_stamps(model: ModelSettings, known: Mapping[str, str]) -> dict[str, str]:
-    """A stamp for the model's source, its tokenizer and its adapter's base: a commit, or a hash of a folder's listing.
+    """A stamp for the model's source, tokenizer, draft model and adapter's base: a commit, or a hash of a listing.
     The file of a `chat_template` gets a hash of its content.
 
     A source that cannot be seen from here keeps its stamp in `known`, so that an outage of the Hub restarts nothing.
@@ -44,8 +44,8 @@ def read_stamps(model: ModelSettings, known: Mapping[str, str]) -> dict[str, str
         return folder
 
     folder = add(model.source, model.revision)
-    if model.tokenizer:
-        add(model.tokenizer, None)
+    for other in filter(None, (model.tokenizer, model.draft)):
+        add(other, None)
     if (template := model.chat_template) and not is_template(template):
         if Path(template).is_file():
             stamps[template] = hashlib.sha256(Path(template).read_bytes()).hexdigest()

@@ -88,7 +88,7 @@ def _why(old: ModelRelease, new: ModelRelease) -> str:
     reasons = [key for key in _differences(old.settings, new.settings) if key != "revision" or not new.commit]
     if old.commit and new.commit and old.commit != new.commit:
         reasons.append(f"commit {old.commit[:7]} to {new.commit[:7]}")
-    elif old.stamps != new.stamps and not {"source", "tokenizer", "chat_template"} & set(reasons):
+    elif old.stamps != new.stamps and not {"source", "tokenizer", "chat_template", "speculation"} & set(reasons):
         reasons.append("new files")
     if old.placement.describe() != new.placement.describe():
         reasons.append(f"from {old.placement.describe()} to {new.placement.describe()}")

@@ -109,3 +109,5 @@ class EngineLoad:
     media_hits: int = 0  # this and the rest count since the start
     media_misses: int = 0
     adapter_loads: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of the drafted ones

@@ -124,6 +124,8 @@ class EngineMetrics:
         self._running = _gauge("batch_size", "Sequences in the batch.")
         self._pool = _gauge("pool_used_ratio", "The share of the key/value cache that live sequences hold.")
         self._cache = CacheMetrics("encoder")
+        self._drafts = _counter("draft_tokens", "Tokens that speculation drafted, and those of them accepted.", "kind")
+        self._counted = {"drafted": 0, "accepted": 0}
 
     def record(self, load: EngineLoad) -> None:
         tags = {"model": self._model}
@@ -131,6 +133,10 @@ class EngineMetrics:
         self._running.set(load.running, tags)
         self._pool.set(load.pages_used / max(1, load.pages), tags)
         self._cache.record(self._model, load.media_hits, load.media_misses)
+        for kind, total in (("drafted", load.drafted_tokens), ("accepted", load.accepted_tokens)):
+            if total > self._counted[kind]:
+                self._drafts.inc(total - self._counted[kind], tags | {"kind": kind})
+                self._counted[kind] = total
 
 
 class AdapterMetrics:

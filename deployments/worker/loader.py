@@ -20,6 +20,7 @@ from deployments.engine.sequence import Sequence
 from deployments.engine.startup import start_batched_engine, step_tokens
 from deployments.engine.tasks import charge_for_layers
 from deployments.loading.chat_template import read_chat_template
+from deployments.loading.draft import check_same_vocabulary, draft_settings
 from deployments.loading.lora.reader import LoraBase
 from deployments.loading.model import context_length, load_model
 from deployments.loading.tokenizers import load_processor, load_tokenizer
@@ -44,6 +45,7 @@ class LoadedModel:
     batched: BatchedEngine | None  # the part of `engine` that batches, if the architecture allows one
     on_gpu: bool
     lora_base: LoraBase
+    draft: "LoadedModel | None" = None
     adapter: int = 0  # the id of the adapter whose view of the model this is
 
 
@@ -52,9 +54,13 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
     logger.info("Loading %s on %s", name, device)
     template = settings.chat_template and read_chat_template(settings.chat_template)
     gpu = gpu_for(device, gpu_share)
+    # First, since on a GPU the large model's cache takes all the memory that is left.
+    draft = _load_draft(name, settings, limits, device, gpu_share) if settings.draft else None
     model = load_model(settings, device, gpu_share)
     processor = load_processor(settings) if settings.traits.reads_media else None
     tokenizer = processor.tokenizer if processor else load_tokenizer(settings)
+    if draft:
+        check_same_vocabulary(tokenizer, draft.tokenizer)
     if template:
         (processor or tokenizer).chat_template = template
     text_config, generation = model.config.get_text_config(decoder=True), model.generation_config
@@ -74,7 +80,7 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
     charge_for_layers(model)
     context = context_length(model, settings.max_context)
     lora_base = LoraBase(model, settings)  # while the layers still have the checkpoint's names
-    batched = _try_batching(name, model, settings, context, vocab_size, gpu)
+    batched = _try_batching(name, model, settings, context, vocab_size, gpu, draft.batched if draft else None)
     with torch.inference_mode():
         while settings.adapters and batched and batched.prepare_for_adapters():
             pass
@@ -95,18 +101,49 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
     engine = FallbackEngine(batched, generate) if batched else generate
     reads_media = settings.traits.reads_media
     return LoadedModel(
-        model, tokenizer, codec, decoding, decoder_start, rows, reads_media, engine, batched, bool(gpu), lora_base
+        model,
+        tokenizer,
+        codec,
+        decoding,
+        decoder_start,
+        rows,
+        reads_media,
+        engine,
+        batched,
+        bool(gpu),
+        lora_base,
+        draft,
     )
 
 
+def _load_draft(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_share: float) -> LoadedModel:
+    try:
+        draft = load(f"{name}'s draft model", draft_settings(settings), limits, device, gpu_share)
+    except LoadFailed as error:
+        raise LoadFailed(f"the draft model: {error.message}") from error
+    if not draft.batched:
+        raise LoadFailed("the draft model runs only through transformers' generate, so it cannot draft")
+    return draft
+
+
 def _try_batching(
-    name: str, model: Any, settings: ModelSettings, context: int, vocab_size: int, gpu: Gpu | None
+    name: str,
+    model: Any,
+    settings: ModelSettings,
+    context: int,
+    vocab_size: int,
+    gpu: Gpu | None,
+    draft: BatchedEngine | None,
 ) -> BatchedEngine | None:
     encoder_cache = EncoderCache(int(settings.media_cache_mb * MEGABYTE))
     try:
         architecture = architecture_class(model, settings.traits)(model, encoder_cache)
-        batched = start_batched_engine(architecture, settings, context, vocab_size, gpu)
+        batched = start_batched_engine(architecture, settings, context, vocab_size, gpu, draft)
     except Unbatchable as reason:
+        if draft:
+            raise LoadFailed(
+                f"the model runs through transformers' generate, which takes no drafts: {reason}"
+            ) from None
         logger.warning("%s runs one request at a time, through transformers' generate: %s", name, reason)
         return None
     if batched.context < context:

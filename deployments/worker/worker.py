@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
+from typing import Literal
 
 import torch
 import transformers
@@ -61,7 +62,7 @@ class Worker:
         for layer in layers_of(self.loaded.model):
             layer.register_forward_pre_hook(lambda *_: core.note_progress())
         self._adapters = AdapterCache(AdapterLoader(self.loaded, core), self._adapter_bytes())
-        self._tuner = self._start_tuning()
+        self._tuners = self._start_tuning()
         info = self.info()
         seconds = time.monotonic() - started
         logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, device)
@@ -107,7 +108,7 @@ class Worker:
         graph_sizes = tuple(batched.graph_sizes if batched else ())
         return ModelInfo(
             engine="batched" if batched else "generate",
-            compiled=self._tuner.state if self._tuner else "ready" if graph_sizes else "off",
+            compiled=self._tuning_state() or ("ready" if graph_sizes else "off"),
             fast_paths=tuple(batched.fast_paths if batched else ()),
             graph_sizes=graph_sizes,
             device=self._device,
@@ -127,8 +128,8 @@ class Worker:
         self.core.check_health()
 
     def close(self) -> None:
-        if self._tuner:
-            self._tuner.close()
+        for tuner in self._tuners:
+            tuner.close()
         self.core.close()
 
     @asynccontextmanager
@@ -148,11 +149,19 @@ class Worker:
         room = self.loaded.batched.adapter_bytes if self.loaded.batched else None
         return stated if room is None else min(stated, room)
 
-    def _start_tuning(self) -> Tuner | None:
-        """On a GPU there is nothing left to tune once the model has loaded."""
+    def _start_tuning(self) -> list[Tuner]:
+        """For the model and then its draft model. On a GPU there is nothing left to tune once they have loaded."""
         if self.loaded.on_gpu or not (self._settings.compile and self.loaded.batched):
-            return None
+            return []
         if self._dtype != "float32":
             logger.warning("%s: the fast CPU kernels compute in float32, so `dtype` turns them off", self._name)
-            return None
-        return Tuner(self._name, self.core, self.loaded.batched, tune_for_cpu)
+            return []
+        engines = {
+            self._name: self.loaded.batched,
+            f"{self._name}'s draft model": self.loaded.draft and self.loaded.draft.batched,
+        }
+        return [Tuner(name, self.core, engine, tune_for_cpu) for name, engine in engines.items() if engine]
+
+    def _tuning_state(self) -> Literal["pending", "ready", "off"] | None:
+        states = [tuner.state for tuner in self._tuners]
+        return "pending" if "pending" in states else next(iter(states), None)

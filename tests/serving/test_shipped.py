@@ -120,6 +120,7 @@ def test_every_metric_in_the_dashboard_and_the_docs_is_scraped(shipped):
     for _ in range(2):
         answer(ask(shipped, "vision", picture("white"), max_tokens=2))
         answer(ask(shipped, "chat", "Count to ten. " * 8, max_tokens=2))
+    answer(ask(shipped, "chat", "Repeat this exactly: The ferry left the harbour at dawn.", max_tokens=10))  # drafts
     named -= LATER
 
     def missing():

@@ -130,7 +130,7 @@ async def tokens_of(worker, prompt, media=(), request=None, **parameters):
 
 @contextmanager
 def recorded_logits():
-    """Every row of logits that reaches the sampler, by the seed of its request.
+    """Every row of logits that reaches the sampler, by the seed that its request states.
 
     A sequence that is preempted with a step in flight samples that position again, and the later row counts.
     """
@@ -139,7 +139,7 @@ def recorded_logits():
     def record(sampler, logits, plan, *arguments):
         drawn = launch(sampler, logits, plan, *arguments)
         for row, slot, position in zip(logits, plan.slots, plan.positions, strict=True):
-            rows.setdefault(sampler._params[slot].seed, [])[position:] = [row.float().cpu().clone()]
+            rows.setdefault(sampler._params[slot].stated.seed, [])[position:] = [row.float().cpu().clone()]
         return drawn
 
     with patch.object(Sampler, "launch", record):

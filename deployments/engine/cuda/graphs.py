@@ -3,13 +3,17 @@
 from bisect import bisect_left
 from typing import Any
 
+import numpy as np
 import torch
 
 from deployments.engine.cuda.device import Gpu, Replay
 from deployments.engine.executor import Executor
 from deployments.engine.self_check import PADDING_PAGE, PADDING_SLOT
-from deployments.engine.step_inputs import TOKEN_AXES, StepInputs
+from deployments.engine.speculation.speculator import LONGEST_DRAFT
+from deployments.engine.step_inputs import SAME_SEQUENCE, TOKEN_AXES, StepInputs
+from deployments.engine.transfer import upload
 
+_LONGEST_CHUNK = LONGEST_DRAFT + 1  # each row reads its sequence's keys anew
 _TABLES = ("block_tables", "source_tables")
 _SAME_IN_EVERY_STEP = ("logit_rows", "query_starts")
 # A padding row is a sequence of one token, on a slot and a page that no request has. Its other inputs are 0: since all
@@ -26,8 +30,9 @@ def graph_sizes(max_batch: int) -> list[int]:
 class GraphExecutor:
     """One graph for each size serves every context, since its block tables are as wide as the longest.
 
-    All graphs read the first rows of one set of inputs, and write the first rows of one tensor of logits. A step with
-    a prompt in it runs eagerly, and so does one whose size has no graph.
+    All graphs read the first rows of one set of inputs, and write the first rows of one tensor of logits. A short
+    chunk, such as one with drafts, takes a row for each token. A step with a longer one runs eagerly, and so does one
+    whose size has no graph.
     """
 
     def __init__(
@@ -43,20 +48,20 @@ class GraphExecutor:
         self._rows_in_use = 0  # all rows from here on are padding
 
     def __call__(self, inputs: StepInputs) -> torch.Tensor:
-        return self.run(inputs, self.sizes[bisect_left(self.sizes, len(inputs.slots))])
+        return self.run(inputs, self.sizes[bisect_left(self.sizes, min(inputs.num_tokens, self.sizes[-1]))])
 
     def run(self, inputs: StepInputs, size: int) -> torch.Tensor:
         """With the graph of this size, if the step allows it."""
-        count = len(inputs.slots)
-        if size not in self.graphs or not inputs.num_tokens == len(inputs.logit_rows) == count <= size:
+        count = inputs.num_tokens
+        if size not in self.graphs or count > size or max(inputs.sizes.query_lens) > _LONGEST_CHUNK:
             return self.eager(inputs)
         self._pad_from(count)
-        for name, tensor in inputs.tensors().items():
+        for name, tensor in _row_for_each_token(inputs).items():
             if name not in _SAME_IN_EVERY_STEP:
                 self._inputs[name][tuple(map(slice, tensor.shape))].copy_(tensor)
         self.graphs[size]()
         assert self.logits is not None
-        return self.logits[:count]
+        return self.logits[:count] if len(inputs.logit_rows) == count else self.logits[inputs.logit_rows]
 
     def capture(self, size: int, gpu: Gpu) -> None:
         inputs = self.padding(size)
@@ -85,6 +90,24 @@ class GraphExecutor:
                 stale = self._inputs[name].narrow(TOKEN_AXES.get(name, 0), row, self._rows_in_use - row)
                 stale.fill_(_PADDING.get(name, 0))
         self._rows_in_use = row
+
+
+def _row_for_each_token(inputs: StepInputs) -> dict[str, torch.Tensor]:
+    """The step as if each token were decoded by a sequence of its own, on its chunk's pages.
+
+    A layer stores all keys before it attends, so a row sees those of the rows before it. Recurrent layers must take
+    a chunk's rows in turn, and know the later ones by their slot.
+    """
+    tensors, sizes = inputs.tensors(), inputs.sizes
+    if inputs.num_tokens == len(inputs.slots):
+        return tensors
+    chunks = np.repeat(np.arange(len(sizes.query_lens)), sizes.query_lens)
+    tokens_after = np.cumsum(sizes.query_lens)[chunks] - np.arange(len(chunks)) - 1
+    rows, after = upload(np.stack([chunks, tokens_after]), inputs.slots.device)
+    tensors |= {name: tensors[name][rows] for name in _PADDING if name in tensors}
+    tensors["seq_lens"] -= after
+    tensors["slots"][1:].masked_fill_(after[:-1] > 0, SAME_SEQUENCE)
+    return tensors
 
 
 def _buffer(name: str, example: torch.Tensor, rows: int, max_pages: int) -> torch.Tensor:

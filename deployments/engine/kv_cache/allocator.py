@@ -23,6 +23,10 @@ class PageAllocator:
     def needed(self, tokens: int) -> int:
         return -(-tokens // self.size)
 
+    def beginning_in(self, pages: list[int], start: int, stop: int) -> list[int]:
+        """Those of a sequence's pages whose first token lies in this range of positions."""
+        return pages[self.needed(start) : self.needed(stop)]
+
     def allocate(self, count: int) -> list[int]:
         pages = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.holders.update(pages)

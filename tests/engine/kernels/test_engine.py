@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from deployments.engine.cuda.kernels import card
 from tests.engine.kernels.test_attention_flash import documented
 from tests.support.architectures import ARCHITECTURES, LAYERS, LONGROPE, write_text_model
 from tests.support.cards import DEVICE
+from tests.support.drafts import always_draft, assert_some_accepted_and_some_not, write_pair
 from tests.support.oracle import assert_parity, reference_model, token_cases, working
 from tests.support.pretend_gpu import PretendGpu, pretending
 
@@ -46,6 +48,18 @@ async def test_kernels_and_graphs_match_generate(name, experts, tmp_path, caplog
         assert (info.compiled, info.graph_sizes) == ("ready", (1, 2, 4))
         assert set(info.fast_paths) == KERNELS | ({"triton_experts"} if experts else set())
         await assert_parity(worker, reference_model(family, tmp_path), CASES, alone=0)
+
+
+@pytest.mark.parametrize("name", ["mt5", "qwen3.5-moe"])
+async def test_drafts_are_made_and_verified_in_graphs(name, tmp_path):
+    family, speculation = write_pair(name, tmp_path)
+    with on_pretend_gpu(family, tmp_path / "model", speculation=speculation) as worker:
+        always_draft(worker)
+        graphs = worker.loaded.batched.runner.executor
+        graphs.eager = Mock(wraps=graphs.eager)
+        await assert_parity(worker, reference_model(family, tmp_path / "model"), [replace(CASES[1], new_tokens=12)], 0)
+        assert_some_accepted_and_some_not(worker)
+        graphs.eager.assert_not_called()
 
 
 class FaultyGpu(PretendGpu):

@@ -25,3 +25,12 @@ def locate_tile(
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     return low, (tile - low - tl.load(query_starts + low) // TILE) * TILE
+
+
+@triton.jit
+def count_rows(slots: tl.tensor, num_chunks: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """This chunk and those after it that continue its sequence, which have a negative slot. 0 if it is one of those."""
+    end = chunk + 1
+    while tl.load(slots + end, end < num_chunks, 0) < 0:
+        end += 1
+    return tl.where(tl.load(slots + chunk) < 0, 0, end - chunk)

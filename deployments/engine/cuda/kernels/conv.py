@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from deployments.engine.cuda.kernels import card
-from deployments.engine.cuda.kernels.chunk_tiles import count_tiles, locate_tile
+from deployments.engine.cuda.kernels.chunk_tiles import count_rows, count_tiles, locate_tile
 
 # The most inputs that a state may hold. No tile is shorter, so only the first tile of a chunk needs the state.
 MAX_HISTORY = 8
@@ -41,13 +41,19 @@ def _causal_conv(
     query_starts: tl.tensor, slots: tl.tensor, num_chunks: tl.tensor, input_stride: tl.tensor,
     CHANNELS: tl.constexpr, HISTORY: tl.constexpr, TAP_BLOCK: tl.constexpr, TILE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile of tokens and one block of channels. TILE is 1 only if every chunk is one token."""
+    """A program takes one tile of tokens and one block of channels.
+
+    TILE is 1 only if every chunk is one token. A program then takes all the rows of one sequence in turn.
+    """
     if TILE == 1:
         chunk, offset = tl.program_id(0), 0
+        length = count_rows(slots, num_chunks, chunk)
+        end = length
     else:
         chunk, offset = locate_tile(query_starts, num_chunks, tl.program_id(0), TILE)
+        length = tl.load(query_starts + chunk + 1) - tl.load(query_starts + chunk)
+        end = offset + TILE
     start = tl.load(query_starts + chunk)
-    length = tl.load(query_starts + chunk + 1) - start
     if offset >= length:
         return
     channels, taps = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, TAP_BLOCK)[:, None]
@@ -57,13 +63,14 @@ def _causal_conv(
     chunk_inputs = inputs + start.to(tl.int64) * input_stride + channels
     state = states + tl.load(slots + chunk).to(tl.int64) * (HISTORY * CHANNELS) + channels
 
-    positions = offset + tl.arange(0, TILE)[:, None]
-    wanted = inside & (positions < length)
-    total = tl.zeros([TILE, BLOCK], tl.float32)
-    for tap in tl.static_range(HISTORY + 1):
-        taken = _read(chunk_inputs, input_stride, state, positions + (tap - HISTORY), wanted, CHANNELS, HISTORY)
-        total += taken.to(tl.float32) * tl.sum(tl.where(taps == tap, weights, 0.0), 0, keep_dims=True)
-    tl.store(results + (start + positions).to(tl.int64) * CHANNELS + channels, total, wanted)
+    for first in range(offset, end, TILE):
+        positions = first + tl.arange(0, TILE)[:, None]
+        wanted = inside & (positions < length)
+        total = tl.zeros([TILE, BLOCK], tl.float32)
+        for tap in tl.static_range(HISTORY + 1):
+            taken = _read(chunk_inputs, input_stride, state, positions + (tap - HISTORY), wanted, CHANNELS, HISTORY)
+            total += taken.to(tl.float32) * tl.sum(tl.where(taps == tap, weights, 0.0), 0, keep_dims=True)
+        tl.store(results + (start + positions).to(tl.int64) * CHANNELS + channels, total, wanted)
 
     # The program that read the state is also the one that replaces it, so that no other can see it half written.
     if offset == 0:

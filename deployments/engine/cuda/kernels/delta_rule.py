@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from deployments.engine.cuda.kernels import card
-from deployments.engine.cuda.kernels.chunk_tiles import count_tiles, locate_tile
+from deployments.engine.cuda.kernels.chunk_tiles import count_rows, count_tiles, locate_tile
 
 MAX_KEY_WIDTH = 256  # a program holds whole keys, in registers and shared memory
 
@@ -44,7 +44,7 @@ def gated_delta_rule(
     card.launch(
         _single_tokens,
         (heads * triton.cdiv(value_width, 32), num_chunks),
-        queries, keys, values, log_decay, beta, states, results, query_starts, slots,
+        queries, keys, values, log_decay, beta, states, results, query_starts, slots, num_chunks,
         queries.stride(0), keys.stride(0), values.stride(0),
         **key_sizes, VALUE_WIDTH=value_width, VALUE_BLOCK=32, num_warps=4,
     )  # fmt: skip
@@ -99,19 +99,19 @@ def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return tl.dot(left, right.to(left.dtype), input_precision="ieee")
 
 
-@triton.jit(do_not_specialize=["log_decay", "beta", "query_starts", "slots"])
+@triton.jit(do_not_specialize=["log_decay", "beta", "query_starts", "slots", "num_chunks"])
 def _single_tokens(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, log_decay: tl.tensor, beta: tl.tensor,
-    states: tl.tensor, results: tl.tensor, query_starts: tl.tensor, slots: tl.tensor,
+    states: tl.tensor, results: tl.tensor, query_starts: tl.tensor, slots: tl.tensor, num_chunks: tl.tensor,
     query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr, KEY_BLOCK: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, VALUE_BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Computes the chunks of one token, and leaves the others alone."""
+    """Computes the chunks of one token, and leaves the others alone. A program takes a sequence's rows in turn."""
     chunk, head, block = _locate_block(VALUE_WIDTH, VALUE_BLOCK)
-    token = tl.load(query_starts + chunk).to(tl.int64)
+    start = tl.load(query_starts + chunk).to(tl.int64)
     slot = tl.load(slots + chunk).to(tl.int64)
-    if tl.load(query_starts + chunk + 1) - token != 1:
+    if (tl.load(query_starts + chunk + 1) - start != 1) | (slot < 0):
         return
     features, columns = tl.arange(0, KEY_BLOCK), block * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)
     in_key, in_value = features < KEY_WIDTH, columns < VALUE_WIDTH
@@ -120,16 +120,17 @@ def _single_tokens(
     state = tl.load(state_at, in_state, 0.0)
 
     key_features = head // (HEADS // KEY_HEADS) * KEY_WIDTH + features
-    query = tl.load(queries + token * query_stride + key_features, in_key, 0.0)
-    key = tl.load(keys + token * key_stride + key_features, in_key, 0.0)
-    value = tl.load(values + token * value_stride + head * VALUE_WIDTH + columns, in_value, 0.0).to(tl.float32)
-    rate = tl.load(beta + token * HEADS + head).to(tl.float32)
-    state *= tl.exp(tl.load(log_decay + token * HEADS + head).to(tl.float32))
-    query, key = _normalize(query)[:, None], _normalize(key)[:, None]
-    state += key * (rate * (value - tl.sum(key * state, 0)))[None, :]
+    for row in range(count_rows(slots, num_chunks, chunk)):
+        token = start + row
+        query = _normalize(tl.load(queries + token * query_stride + key_features, in_key, 0.0))[:, None]
+        key = _normalize(tl.load(keys + token * key_stride + key_features, in_key, 0.0))[:, None]
+        value = tl.load(values + token * value_stride + head * VALUE_WIDTH + columns, in_value, 0.0).to(tl.float32)
+        rate = tl.load(beta + token * HEADS + head).to(tl.float32)
+        state *= tl.exp(tl.load(log_decay + token * HEADS + head).to(tl.float32))
+        state += key * (rate * (value - tl.sum(key * state, 0)))[None, :]
+        result = tl.sum(query * state, 0) * KEY_WIDTH**-0.5
+        tl.store(results + (token * HEADS + head) * VALUE_WIDTH + columns, result, in_value)
     tl.store(state_at, state, in_state)
-    result = tl.sum(query * state, 0) * KEY_WIDTH**-0.5
-    tl.store(results + (token * HEADS + head) * VALUE_WIDTH + columns, result, in_value)
 
 
 @triton.jit(do_not_specialize=["log_decay", "beta", "query_starts", "num_chunks"])
