@@ -7,6 +7,7 @@ import torch
 from deployments.config import ModelSettings
 from deployments.engine.architecture import Architecture
 from deployments.engine.batched import BatchedEngine
+from deployments.engine.cpu.packing import unpacked_bytes
 from deployments.engine.cuda.adapter_setup import set_up_adapters
 from deployments.engine.cuda.device import Gpu
 from deployments.engine.cuda.fusion import compiling
@@ -133,7 +134,7 @@ def _allocator(
     if settings.cache_mb is None:
         pages = min(pages, 4 * sides * settings.max_batch * -(-context // page_size))
         if spare is None:  # or on the CPU old prefixes would in time claim the whole cache's memory
-            keep = remembered_tokens(spec, architecture.model.get_memory_footprint()) // page_size
+            keep = remembered_tokens(spec, unpacked_bytes(architecture.model)) // page_size
     if pages < sides:
         advice = "raise `cache_mb`" if settings.cache_mb else "raise `gpus`, or lower `max_batch`"
         raise LoadFailed(f"no memory is left for keys and values: {advice}")

@@ -29,6 +29,7 @@ class Tuner:
         self._verify = engine.verify
         self._fast_paths = engine.fast_paths
         self.stopped = threading.Event()
+        self.may_serve = threading.Event()  # set once tuning is over, or has come to something slow
         self._name = name
         self._core = core
         self._thread = threading.Thread(target=self._run, args=(tune,), name="tuner", daemon=True)
@@ -79,3 +80,4 @@ class Tuner:
         if ready:
             logger.info("%s: the compiled step is in use, after %.0f s", self._name, time.monotonic() - started)
         self.state = "ready" if ready else "off"
+        self.may_serve.set()

@@ -13,27 +13,18 @@ import transformers
 from safetensors import safe_open
 
 from deployments.config import ModelSettings
-from deployments.loading.configs import ENCODER_ONLY_TYPES, check_family, check_pooling_family, is_native, load_config
+from deployments.loading.checkpoint import Checkpoint, fetch_checkpoint
+from deployments.loading.configs import ENCODER_ONLY_TYPES, is_native, load_config
 from deployments.loading.failures import explaining
-from deployments.loading.files import (
-    INDEX,
-    adapter_base,
-    base_folder,
-    descriptions,
-    fetch,
-    indexed_shards,
-    is_gguf,
-    read_json,
-    with_weights,
-)
+from deployments.loading.files import INDEX, indexed_shards, is_gguf, read_json
 from deployments.loading.gguf.model import load_gguf
 from deployments.loading.gpu_memory import card_bytes, weights_bytes
-from deployments.loading.hub_kernels import allow_hub_kernels, avoid_hub_kernels, check_quantization
+from deployments.loading.hub_kernels import avoid_hub_kernels
 from deployments.loading.listing import check_shards
 from deployments.loading.merging import changed_layers, merge_adapter
 from deployments.loading.quantized.base import Quantizer, using
 from deployments.loading.quantized.layers import quantize
-from deployments.loading.quantized.methods import check_quantizer, quantizer_for
+from deployments.loading.quantized.methods import quantizer_for
 from deployments.loading.quantized.stored import check_codes_were_read
 from deployments.loading.weights import embedding_rows, name_some
 from deployments.protocol.errors import LoadFailed
@@ -46,37 +37,29 @@ _T5_CONTEXT = 2048
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "seq_length")
 
 
-def load_model(settings: ModelSettings, device: str, gpu_share: float = 1.0) -> Any:
+def load_model(
+    settings: ModelSettings, device: str, gpu_share: float = 1.0, checkpoint: Checkpoint | None = None
+) -> Any:
     code, on_gpu = settings.trust_remote_code, device != "cpu"
-    described = descriptions(settings.source, settings.revision, code)
-    base = adapter_base(described)
-    architecture = base_folder(described, code)
-    if settings.traits.pools:
-        check_pooling_family(described, settings)
-    else:
-        check_family(architecture, settings)
-    check_quantization(architecture, code)
-    check_quantizer(architecture, settings, on_gpu, merging=bool(base))
-    own = fetch(settings)
-    folder = with_weights(*base, code) if base else own
-    allow_hub_kernels(code)
+    checkpoint = checkpoint or fetch_checkpoint(settings, device)
+    folder, adapter = checkpoint.folder, checkpoint.adapter
     config = load_config(folder, code)
     auto_class = _auto_class(settings, config)
     options = {"dtype": _dtype(settings, config, device), **_placement(device, gpu_share)}
     if is_gguf(folder):
         with explaining("the GGUF file"):
-            model, report = load_gguf(folder, config, auto_class, packed=not on_gpu and not base, **options)
+            model, report = load_gguf(folder, config, auto_class, packed=not on_gpu and not adapter, **options)
         _check(model, report)
     else:
         with explaining("the weights"):
-            quantizer = quantizer_for(folder, settings, on_gpu, merging=bool(base))
-            if quantizer and base:
-                quantizer.is_adapted = changed_layers(own)
+            quantizer = quantizer_for(folder, settings, on_gpu, merging=bool(adapter))
+            if quantizer and adapter:
+                quantizer.is_adapted = changed_layers(adapter)
             model = _load_weights(folder, config, auto_class, quantizer, code, options)
-    if base:
-        model = merge_adapter(model, own)
-        if read_json(own / "generation_config.json"):
-            model.generation_config = transformers.GenerationConfig.from_pretrained(own)
+    if adapter:
+        model = merge_adapter(model, adapter)
+        if read_json(adapter / "generation_config.json"):
+            model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
     if settings.quantize:
         quantize(model)  # what could not be quantized as it loaded, such as the layers that the adapter changed
     return model.eval().requires_grad_(False)

@@ -81,7 +81,7 @@ def _look(source: str, revision: str | None, whole: bool, known: str | None) -> 
         if (folder := Path(place).expanduser()).is_dir():
             if not whole and (chosen := local_gguf(source)):  # the folder's other files are no part of this model
                 return _hash_listing(folder, chosen), None
-            return _hash_listing(folder, _all_files(folder) if whole else _loaded_files(folder)), folder
+            return _hash_listing(folder, _all_files(folder) if whole else loaded_files(folder)), folder
         # Where the Hub fails, this node's cache answers in its place, perhaps with an older commit than the one served.
         if not known or is_offline_mode() or _hub_answers(place, revision):
             folder = snapshot(source, revision, ["config.json", "adapter_config.json", "handler.py", "pipeline.py"])
@@ -102,7 +102,7 @@ def _hash_listing(folder: Path, files: Iterable[Path]) -> str:
     return hashlib.sha256(repr((folder.resolve(), listing)).encode()).hexdigest()
 
 
-def _loaded_files(folder: Path) -> Iterator[Path]:
+def loaded_files(folder: Path) -> Iterator[Path]:
     yield from filter(_is_loaded, folder.iterdir())
     with suppress(LoadFailed):  # the replica reports it
         for path in module_folders(folder):

@@ -10,6 +10,7 @@ from deployments.architectures import architecture_class
 from deployments.architectures.media_inputs import media_inputs
 from deployments.config import MEGABYTE, Limits, ModelSettings
 from deployments.engine.batched import BatchedEngine
+from deployments.engine.cpu.weight_cache import CachedWeights, is_cacheable
 from deployments.engine.cuda.device import Gpu, gpu_for
 from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.failures import Unbatchable
@@ -20,6 +21,7 @@ from deployments.engine.sequence import Sequence
 from deployments.engine.startup import start_batched_engine, step_tokens
 from deployments.engine.tasks import charge_for_layers
 from deployments.loading.chat_template import read_chat_template
+from deployments.loading.checkpoint import fetch_checkpoint
 from deployments.loading.draft import check_same_vocabulary, draft_settings
 from deployments.loading.lora.reader import LoraBase
 from deployments.loading.model import context_length, load_model
@@ -45,6 +47,7 @@ class LoadedModel:
     batched: BatchedEngine | None  # the part of `engine` that batches, if the architecture allows one
     on_gpu: bool
     lora_base: LoraBase
+    unsaved: CachedWeights | None  # for the tuner to save, once it has packed them
     draft: "LoadedModel | None" = None
     adapter: int = 0  # the id of the adapter whose view of the model this is
 
@@ -56,7 +59,7 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
     gpu = gpu_for(device, gpu_share)
     # First, since on a GPU the large model's cache takes all the memory that is left.
     draft = _load_draft(name, settings, limits, device, gpu_share) if settings.draft else None
-    model = load_model(settings, device, gpu_share)
+    model, unsaved = _load_weights(settings, device, gpu_share)
     processor = load_processor(settings) if settings.traits.reads_media else None
     tokenizer = processor.tokenizer if processor else load_tokenizer(settings)
     if draft:
@@ -112,6 +115,7 @@ def load(name: str, settings: ModelSettings, limits: Limits, device: str, gpu_sh
         batched,
         bool(gpu),
         lora_base,
+        unsaved,
         draft,
     )
 
@@ -124,6 +128,18 @@ def _load_draft(name: str, settings: ModelSettings, limits: Limits, device: str,
     if not draft.batched:
         raise LoadFailed("the draft model runs only through transformers' generate, so it cannot draft")
     return draft
+
+
+def _load_weights(settings: ModelSettings, device: str, gpu_share: float) -> tuple[Any, CachedWeights | None]:
+    """The model, and its weights' entry in the cache if that has yet to be written."""
+    checkpoint = fetch_checkpoint(settings, device)
+    cached = CachedWeights(settings, checkpoint) if is_cacheable(settings, checkpoint, device) else None
+    if cached and (model := cached.load_model()) is not None:
+        return model, None
+    model = load_model(settings, device, gpu_share, checkpoint)
+    if cached:
+        cached.record(model)
+    return model, cached
 
 
 def _try_batching(

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -63,6 +64,8 @@ class Worker:
             layer.register_forward_pre_hook(lambda *_: core.note_progress())
         self._adapters = AdapterCache(AdapterLoader(self.loaded, core), self._adapter_bytes())
         self._tuners = self._start_tuning()
+        for tuner in self._tuners:
+            tuner.may_serve.wait()
         info = self.info()
         seconds = time.monotonic() - started
         logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, device)
@@ -156,11 +159,12 @@ class Worker:
         if self._dtype != "float32":
             logger.warning("%s: the fast CPU kernels compute in float32, so `dtype` turns them off", self._name)
             return []
-        engines = {
-            self._name: self.loaded.batched,
-            f"{self._name}'s draft model": self.loaded.draft and self.loaded.draft.batched,
-        }
-        return [Tuner(name, self.core, engine, tune_for_cpu) for name, engine in engines.items() if engine]
+        models = {self._name: self.loaded, f"{self._name}'s draft model": self.loaded.draft}
+        return [
+            Tuner(name, self.core, model.batched, partial(tune_for_cpu, unsaved=model.unsaved))
+            for name, model in models.items()
+            if model and model.batched
+        ]
 
     def _tuning_state(self) -> Literal["pending", "ready", "off"] | None:
         states = [tuner.state for tuner in self._tuners]

@@ -61,6 +61,7 @@ def dequantized(reference, monkeypatch):
         return model
 
     monkeypatch.setattr(loader, "load_model", load_quantized)
+    monkeypatch.setattr(loader, "is_cacheable", lambda *_: False)  # as for a checkpoint that has such layers
     return plain
 
 
@@ -96,6 +97,7 @@ async def test_a_layer_that_rounds_its_inputs_gives_an_adapter_the_exact_ones(ll
         return model
 
     monkeypatch.setattr(loader, "load_model", load_rounding)
+    monkeypatch.setattr(loader, "is_cacheable", lambda *_: False)  # as for a checkpoint that has such layers
     async with on_path("causal", llama) as worker:
         await assert_parity(worker, plain, token_cases((5, 20)))
         await assert_batches_adapters(worker)

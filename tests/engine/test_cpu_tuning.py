@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from deployments.engine.attention.native import NativeAttention
-from deployments.engine.cpu import builds, setup
+from deployments.engine.cpu import disk_cache, setup
 from deployments.engine.cpu.builds import Builder, BuildFailed
 from deployments.engine.cpu.linear import PackedGroupedLinear, PackedLinear
 from deployments.loading.quantized.layers import Int8Linear
+from deployments.worker import loader
 from tests.support.architectures import LENGTHS, qwen2_5_vl, write_text_model, write_vision_model
 from tests.support.oracle import assert_parity, reference_model, story_cases, token_cases, tokens_of, tuned, working
 from tests.support.paths import worker_on
@@ -36,11 +37,11 @@ async def test_experts_are_packed_and_their_plain_weights_dropped(name, tmp_path
 async def test_requests_do_not_wait_for_the_compiler(llama, reference, monkeypatch, caplog):
     finished = threading.Event()
 
-    def compile_slowly(*_):
+    def compile_slowly(_):
         finished.wait()
         raise BuildFailed("out of ink")
 
-    monkeypatch.setattr(setup, "build_step", compile_slowly)
+    monkeypatch.setattr(setup, "build_step", lambda builder, *_: builder.cached("never.pt2", b"", compile_slowly))
     with working("causal", llama, compile=True) as worker:
         await assert_parity(worker, reference, token_cases(LENGTHS))
         assert worker.info().compiled == "pending"
@@ -52,7 +53,7 @@ async def test_requests_do_not_wait_for_the_compiler(llama, reference, monkeypat
 
 async def test_without_a_compiler_the_model_serves_as_it_is(llama, reference, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(builds, "cached_assets_path", lambda *_: tmp_path)
+    monkeypatch.setattr(disk_cache, "folder", lambda: tmp_path / "cache")
     with working("causal", llama, compile=True) as worker:
         await tuned(worker)
         assert worker.info().compiled == "off"
@@ -85,7 +86,7 @@ async def test_closing_a_replica_ends_its_compiler_and_what_that_started(llama, 
     compiler.write_text(f"#!/bin/sh\nsleep 600 &\necho $$ $! > {started}.new\nmv {started}.new {started}\nwait\n")
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
-    monkeypatch.setattr(builds, "cached_assets_path", lambda *_: tmp_path)
+    monkeypatch.setattr(disk_cache, "folder", lambda: tmp_path / "cache")
     with working("causal", llama, compile=True):
         async with asyncio.timeout(60):
             while not started.exists():
@@ -100,15 +101,17 @@ async def test_closing_a_replica_ends_its_compiler_and_what_that_started(llama, 
 @pytest.mark.slow
 async def test_a_compiled_real_model_matches_generate_and_is_cached(monkeypatch):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    reference = reference_model("causal", source)
     with working("causal", source, compile=True) as worker:
         await tuned(worker)
         assert worker.info().compiled == "ready"
         assert stored(worker, PackedLinear) == {torch.bfloat16}
-        await assert_parity(worker, reference_model("causal", source), story_cases(source))
+        await assert_parity(worker, reference, story_cases(source))
     monkeypatch.delattr(Builder, "run")
+    monkeypatch.delattr(loader, "load_model")
     with working("causal", source, compile=True, cache_mb=50) as worker:
-        await tuned(worker)
-        assert worker.info().compiled == "ready"
+        assert (worker.info().compiled, worker.info().fast_paths) == ("ready", ("cpu_kernels", "compiled_step"))
+        await assert_parity(worker, reference, story_cases(source))
 
 
 @pytest.mark.slow

@@ -14,8 +14,9 @@ from pathlib import Path
 
 import psutil
 import torch
-from filelock import FileLock, Timeout
-from huggingface_hub import cached_assets_path
+from filelock import Timeout
+
+from deployments.engine.cpu import disk_cache
 
 _POLL_SECONDS = 0.2
 
@@ -27,21 +28,20 @@ class BuildFailed(Exception):
 class Builder:
     """Its methods block, and give up once `stopped` is set."""
 
-    def __init__(self, stopped: threading.Event) -> None:
+    def __init__(self, stopped: threading.Event, on_miss: Callable[[], None] = lambda: None) -> None:
+        """`on_miss` is called when something is not in the cache, before the wait for it begins."""
         self._stopped = stopped
+        self._on_miss = on_miss
 
     def cached(self, name: str, inputs: bytes, build: Callable[[Path], None]) -> Path:
         """The file that `build` writes. `inputs` is all that it depends on, besides torch and the processor."""
-        key = blake2b(inputs + f"{torch.__version__} {_processor()}".encode(), digest_size=12).hexdigest()
-        target = cached_assets_path("modelyard", "cpu", "builds") / f"{key}-{name}"
-        lock = FileLock(target.with_name(f"{name}.lock"))  # replicas that share the cache build one at a time
-        while not target.exists():
+        key = cache_key(inputs)
+        while not (found := disk_cache.find(key, name)):
             self._check_wanted()
-            with suppress(Timeout), lock.acquire(_POLL_SECONDS), tempfile.TemporaryDirectory(dir=target.parent) as work:
-                if not target.exists():
-                    build(Path(work, name))
-                    Path(work, name).replace(target)
-        return target
+            self._on_miss()
+            with suppress(Timeout), disk_cache.writers_lock(name).acquire(_POLL_SECONDS):
+                return disk_cache.find(key, name) or disk_cache.add(key, name, build)
+        return found
 
     def run(self, command: list[str], environment: dict[str, str] | None = None, *, idle: bool = False) -> None:
         """With `idle` it gives way to all else. Niceness would not do: Ray's workers already have 15 of its 19."""
@@ -71,6 +71,10 @@ class Builder:
     def _check_wanted(self) -> None:
         if self._stopped.is_set():
             raise BuildFailed("the replica is closing")
+
+
+def cache_key(inputs: bytes) -> str:
+    return blake2b(inputs + f"{torch.__version__} {_processor()}".encode(), digest_size=12).hexdigest()
 
 
 def compiler() -> str:

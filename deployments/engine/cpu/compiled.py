@@ -15,7 +15,7 @@ import deployments
 from deployments.engine import step_inputs
 from deployments.engine.architecture import Architecture
 from deployments.engine.attention import native
-from deployments.engine.cpu import kernels, linear, lora, packing, quantized
+from deployments.engine.cpu import embedding, kernels, linear, lora, packing, quantized
 from deployments.engine.cpu.builds import Builder, compiler
 from deployments.engine.lora import adapter, backend
 from deployments.engine.runner import ModelRunner
@@ -48,7 +48,7 @@ class StepSignature:
         inputs = _layout(_tensors(check.example_inputs(runner)))
         # Of one page or slot, since the size of the cache does not matter.
         cache = [_layout({layer: tensor[:1] for layer, tensor in part.items()}) for part in runner.cache]
-        weights, forms = _layout(_weights(model)), quantized.quantized_forms(model)
+        weights, forms = _layout(packing.named_tensors(model)), quantized.quantized_forms(model)
         return cls(type(runner.architecture), type(model), model.config, inputs, weights, cache, forms)
 
     def cache_key(self) -> bytes:
@@ -56,7 +56,7 @@ class StepSignature:
         config = {key: value for key, value in self.config.to_dict().items() if key != "_name_or_path"}
         described = json.dumps([transformers.__version__, vars(self) | {"config": config}], default=str, sort_keys=True)
         traced: list[Any] = [*self.architecture.__mro__[:-1], step_inputs, native, kernels, linear, packing]
-        traced += [lora, adapter, backend, lora_layers, mixtures, quantized, quantized_layers, codes]
+        traced += [embedding, lora, adapter, backend, lora_layers, mixtures, quantized, quantized_layers, codes]
         traced += dict.fromkeys(type(form.rounding) for form in self.forms.values() if form.rounding is not None)
         sources = [*(Path(inspect.getfile(each)) for each in traced), kernels.OPERATORS, _TRACER]
         return described.encode() + b"".join(source.read_bytes() for source in sources)
@@ -85,7 +85,7 @@ class CompiledExecutor:
 
     def __init__(self, package: Path, runner: ModelRunner) -> None:
         cache = [tensor for part in runner.cache for tensor in part.values()]
-        fixed = [*_weights(runner.architecture.model).values(), *cache, runner.architecture.adapters.table]
+        fixed = [*packing.named_tensors(runner.architecture.model).values(), *cache, runner.architecture.adapters.table]
         self._run = torch.classes.modelyard.CompiledStep(str(package), fixed).run
 
     def __call__(self, inputs: step_inputs.StepInputs) -> torch.Tensor:
@@ -97,10 +97,6 @@ def _tensors(inputs: step_inputs.StepInputs) -> dict[str, torch.Tensor]:
     if inputs.adapters is None:
         inputs = replace(inputs, adapters=torch.zeros(inputs.num_tokens, dtype=torch.int32))
     return inputs.tensors()
-
-
-def _weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
 
 def _layout(tensors: dict[Any, torch.Tensor]) -> Layout:

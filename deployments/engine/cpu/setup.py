@@ -1,7 +1,8 @@
-"""Brings in the kernels and then the compiled step, while the replica serves."""
+"""Brings in the kernels and then the compiled step: from the cache before the replica serves, or else meanwhile."""
 
 import time
 from collections import deque
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,7 @@ from deployments.engine.cpu.compiled import CompiledExecutor, StepSignature, bui
 from deployments.engine.cpu.kernels import build_kernels, load_kernels
 from deployments.engine.cpu.lora import NativeLora
 from deployments.engine.cpu.packing import pack_module, packable_names
+from deployments.engine.cpu.weight_cache import CachedWeights
 from deployments.engine.sampling.truncation import weighted_quantile
 from deployments.engine.tuner import Tuner
 from deployments.loading.heap import return_memory
@@ -18,8 +20,8 @@ from deployments.loading.heap import return_memory
 _PACKING_SECONDS = 0.1  # between two steps
 
 
-def tune_for_cpu(tuner: Tuner) -> bool:
-    runner, builder = tuner.runner, Builder(tuner.stopped)
+def tune_for_cpu(tuner: Tuner, unsaved: CachedWeights | None = None) -> bool:
+    runner, builder = tuner.runner, Builder(tuner.stopped, on_miss=tuner.may_serve.set)
     model = runner.architecture.model
     kernels = build_kernels(builder)
     load_kernels(kernels)
@@ -28,11 +30,25 @@ def tune_for_cpu(tuner: Tuner) -> bool:
     names = deque(tuner.between_steps(lambda: packable_names(model)))
     while names:
         tuner.between_steps(lambda: _pack_some(model, names))
+    if unsaved:
+        unsaved.record_packed()
     return_memory()  # that the old weights took
-    if not tuner.adopt_backend("cpu_kernels", NativeAttention, NativeLora):
-        return False
-    package = build_step(builder, tuner.between_steps(lambda: StepSignature.of(runner, tuner.check)), kernels)
-    return tuner.adopt("compiled_step", "the compiled step", CompiledExecutor(package, runner))
+    try:
+        if not tuner.adopt_backend("cpu_kernels", NativeAttention, NativeLora):
+            return False
+        package = build_step(builder, tuner.between_steps(lambda: StepSignature.of(runner, tuner.check)), kernels)
+        return tuner.adopt("compiled_step", "the compiled step", CompiledExecutor(package, runner))
+    finally:
+        if unsaved:
+            _save_weights(tuner, unsaved, builder, kernels)
+
+
+def _save_weights(tuner: Tuner, weights: CachedWeights, builder: Builder, kernels: Path) -> None:
+    try:
+        tuner.between_steps(weights.save(builder, kernels))
+    except Exception as error:
+        tuner.warn(f"the packed weights are not cached, so the next start reads the checkpoint again: {error}")
+    return_memory()
 
 
 def _pack_some(model: torch.nn.Module, names: deque[str]) -> None:

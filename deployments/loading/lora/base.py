@@ -26,7 +26,7 @@ class LoraBase:
         self.layers: dict[str, LayerRef] = {}
         self.routers: set[str] = set()  # among the layers
         self.experts: dict[str, dict[str, LayerRef]] = {}  # apart from the layers: by module, then by parameter
-        self._transforms: list[Any] = []
+        self._model = model
         self.kinds = {name: type(module).__name__ for name, module in model.named_modules(remove_duplicate=False)}
         self.output_layer = ""
         self.unusable: str | None = None  # why this model takes no adapters
@@ -40,7 +40,6 @@ class LoraBase:
             self.routers = {name for name, ref in self.layers.items() if isinstance(ref.layer, RouterProjection)}
             output = model.get_output_embeddings()
             self.output_layer = next((name for name, ref in self.layers.items() if ref.layer is output), "")
-            self._transforms = get_model_conversion_mapping(model)
         except Exception as error:  # remote code may lack what these ask for, and must still load without adapters
             self.unusable = describe(error)
 
@@ -55,6 +54,11 @@ class LoraBase:
     @cached_property
     def processor(self) -> BaseProcessor:
         return BaseProcessor(self.settings)
+
+    @cached_property
+    def _transforms(self) -> list[Any]:
+        """On first use, since transformers compiles the patterns of every architecture that it knows."""
+        return get_model_conversion_mapping(self._model)
 
     def names_for(self, saved: Collection[str]) -> dict[str, str]:
         """What the model calls each of an adapter's layers, under the one naming that explains the most of them."""

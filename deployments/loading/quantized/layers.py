@@ -16,7 +16,7 @@ _BLOCK_ON_CPU, _BLOCK_ELSEWHERE = 2**20, 2**25
 class StoredLinear(torch.nn.Module):
     """Some models read a layer's `weight`, most often only for its dtype; it is unpacked if its values are used."""
 
-    weight: "_Weight"
+    weight: "UnpackedWeight"
     stored: torch.Tensor
     scales: torch.Tensor | None  # [out_features]
     bias: torch.Tensor | None
@@ -29,17 +29,17 @@ class StoredLinear(torch.nn.Module):
         self.out_features, self.in_features = like.shape
         for name, tensor in {"stored": stored, "scales": scales, "bias": bias}.items():
             self.register_buffer(name, None if tensor is None else tensor.detach())
-        self.weight = _Weight(self, like)
+        self.weight = UnpackedWeight(self, like)
 
     def matrix(self) -> torch.Tensor:
         """[out_features, in_features], before the scales."""
         return self.stored
 
 
-class _Weight(torch.Tensor):
-    layer: Any  # a weak reference to its StoredLinear or QuantizedEmbedding
+class UnpackedWeight(torch.Tensor):
+    layer: Any  # a weak reference to its linear layer or embedding
 
-    def __new__(cls, layer: torch.nn.Module, like: torch.Tensor) -> "_Weight":
+    def __new__(cls, layer: torch.nn.Module, like: torch.Tensor) -> "UnpackedWeight":
         weight = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
         weight.layer = weakref.proxy(layer)
         return weight
@@ -72,7 +72,7 @@ class HoldsCodes(torch.nn.Module):
     """A layer whose buffers are the fields of `Codes`. Several layers may share them."""
 
     bits: int
-    weight: "_Weight"
+    weight: "UnpackedWeight"
 
     def hold(self, codes: Codes, bits: int) -> None:
         self.bits = bits
@@ -151,7 +151,7 @@ class QuantizedEmbedding(HoldsCodes, torch.nn.Embedding):  # type: ignore[misc]
         rows, columns = table.weight.shape
         super().__init__(rows, columns, padding_idx, _weight=torch.empty(rows, columns, device="meta"))
         del self.weight
-        self.weight = _Weight(self, table.weight)
+        self.weight = UnpackedWeight(self, table.weight)
         self.embed_scale = float(scale)
         self.hold(table.codes, table.bits)
 

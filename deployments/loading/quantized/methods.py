@@ -84,6 +84,10 @@ def quantizer_for(folder: Path, settings: ModelSettings, on_gpu: bool, merging: 
     return None
 
 
+def is_quantized(folder: Path) -> bool:
+    return bool(_stated(read_json(folder / "config.json")) or _stated_by_auto_gptq(folder))
+
+
 def _stated(config: dict[str, Any]) -> dict[str, Any]:
     if stated := config.get("quantization_config") or _text_config(config).get("quantization_config"):
         return stated
