@@ -33,7 +33,7 @@ _LEAST_TOLERANCE, _GREATEST_TOLERANCE = 0.05, 0.3
 
 
 class SelfCheck:
-    """Two sequences on interleaved pages: a prompt in parts, a late arrival, decoding shared and alone, and a draft.
+    """Two sequences on interleaved pages: a prompt in parts, a late arrival, shared and lone decoding, and a draft.
 
     One crosses the edge of a page as it decodes, and the other within a chunk of its prompt.
     """
@@ -57,10 +57,8 @@ class SelfCheck:
             [(0, edge - 9, edge - 1), (1, 0, edge - 6)],
             [(0, edge - 1, edge), (1, edge - 6, edge + 5)],
             [(0, edge, edge + 1), (1, edge + 5, edge + 6)],
-            [(1, edge + 6, edge + 7), (0, edge + 1, edge + 2)],
-            [(0, edge + 2, edge + 3)],
-            [(0, edge + 3, edge + 5)],
-            [(0, edge + 5, edge + 6)],
+            [(1, edge + 6, edge + 7), (0, edge + 1, edge + 3)],
+            [(0, edge + 3, edge + 4)],
         )
         self._steps = [[self._chunk(*span) for span in step] for step in spans]
         # For each row of logits, its chunk and its position.

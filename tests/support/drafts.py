@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from deployments.engine.speculation.ngrams import NgramDrafter
 from deployments.engine.speculation.speculator import StepCosts
 from tests.support.architectures import write_text_model
 from tests.support.oracle import reference_model
@@ -31,9 +32,23 @@ def write_pair(name, folder):
     return family, write_draft(family, folder / "model", folder / "draft")
 
 
-def always_draft(worker, rows=None):
+class ScriptedDrafter(NgramDrafter):
+    """Guesses that the reply will be these tokens."""
+
+    def __init__(self, reply):
+        super().__init__()
+        self._reply = reply
+
+    def chances(self, sequence, count):
+        return [1.0] * count
+
+    def guess(self, counts):
+        return {each: self._reply[each.num_generated :][:count] for each, count in counts.items()}
+
+
+def always_draft(worker, rows=None, drafter=None):
     scheduler = worker.loaded.batched.scheduler
-    speculator = scheduler.speculator
+    speculator = replace(scheduler.speculator, drafter=drafter or scheduler.speculator.drafter)
     speculator.drafter.cost = 0
     scheduler.speculator = replace(speculator, costs=StepCosts(0.001, 0), max_rows=rows or speculator.max_rows)
 

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import wraps
-from unittest.mock import Mock
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,8 +15,16 @@ from deployments.engine.cuda.kernels import card
 from tests.engine.kernels.test_attention_flash import documented
 from tests.support.architectures import ARCHITECTURES, LAYERS, LONGROPE, write_text_model
 from tests.support.cards import DEVICE
-from tests.support.drafts import always_draft, assert_some_accepted_and_some_not, write_pair
-from tests.support.oracle import assert_parity, reference_model, token_cases, working
+from tests.support.drafts import ScriptedDrafter, always_draft, assert_some_accepted_and_some_not, write_pair
+from tests.support.oracle import (
+    assert_parity,
+    expected,
+    recorded_logits,
+    reference_model,
+    token_cases,
+    tokens_of,
+    working,
+)
 from tests.support.pretend_gpu import PretendGpu, pretending
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="test_on_gpu.py runs the engine on the card itself")
@@ -47,19 +55,26 @@ async def test_kernels_and_graphs_match_generate(name, experts, tmp_path, caplog
         assert "Serving without" not in caplog.text
         assert (info.compiled, info.graph_sizes) == ("ready", (1, 2, 4))
         assert set(info.fast_paths) == KERNELS | ({"triton_experts"} if experts else set())
-        await assert_parity(worker, reference_model(family, tmp_path), CASES, alone=0)
+        await assert_parity(worker, reference := reference_model(family, tmp_path), CASES, alone=0)
+
+        # A draft that is right, and then one that is right only in part. No step may run eagerly.
+        before = worker.load()
+        tokens, logits = expected(reference, case := replace(CASES[1], new_tokens=9), 10**6)
+        always_draft(worker, drafter=ScriptedDrafter([*tokens[:5], tokens[5] + 1, *tokens[6:]]))
+        with recorded_logits() as rows, patch.object(worker.loaded.batched.runner.executor, "eager", None):
+            assert await tokens_of(worker, case.prompt, max_new_tokens=9, ignore_eos=True, seed=0) == tokens
+        torch.testing.assert_close(torch.stack(rows[0]), logits, atol=1e-3, rtol=0)
+        assert worker.load().accepted_tokens - before.accepted_tokens >= 4
 
 
-@pytest.mark.parametrize("name", ["mt5", "qwen3.5-moe"])
-async def test_drafts_are_made_and_verified_in_graphs(name, tmp_path):
-    family, speculation = write_pair(name, tmp_path)
+@pytest.mark.compiled
+async def test_a_draft_model_runs_in_graphs_of_its_own(tmp_path):
+    family, speculation = write_pair("qwen3.5-moe", tmp_path)
     with on_pretend_gpu(family, tmp_path / "model", speculation=speculation) as worker:
         always_draft(worker)
-        graphs = worker.loaded.batched.runner.executor
-        graphs.eager = Mock(wraps=graphs.eager)
+        worker.loaded.draft.batched.runner.executor.eager = None
         await assert_parity(worker, reference_model(family, tmp_path / "model"), [replace(CASES[1], new_tokens=12)], 0)
         assert_some_accepted_and_some_not(worker)
-        graphs.eager.assert_not_called()
 
 
 class FaultyGpu(PretendGpu):
