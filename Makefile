@@ -49,7 +49,7 @@ gpu-counts: .venv/.dev
 bench: bench-peers
 	$(BIN)/python -m benchmarks $(PARTS)
 
-bench-peers: .venv/.bench build/llama/convert_lora_to_gguf.py
+bench-peers: .venv/.bench build/llama/convert_lora_to_gguf.py build/openvino/.installed
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(PARTS)
@@ -77,3 +77,10 @@ $(BIN)/pip:
 
 build/llama/convert_lora_to_gguf.py: | $(BIN)/pip
 	benchmarks/build_llama.sh
+
+# In an environment of its own, and without its telemetry package, which reports each import over the network.
+build/openvino/.installed:
+	$(PYTHON) -m venv build/openvino
+	build/openvino/bin/pip install 'openvino-genai>=2026.4,<2027'
+	build/openvino/bin/pip uninstall --yes openvino-telemetry
+	touch $@

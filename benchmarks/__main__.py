@@ -1,18 +1,21 @@
-"""Runs modelyard and its peers one after the other, and writes the tables of docs/performance.md."""
+"""Runs modelyard and its peers in turns, and writes the tables of docs/performance.md."""
 
 import argparse
+import time
 
 from benchmarks import adapters, comparisons, embeddings, extras, quantized
 
 USUAL = {
     "causal": comparisons.causal,
-    "midsize": comparisons.midsize,
+    "photos": comparisons.photos,
     "seq2seq": comparisons.seq2seq,
+}
+ON_REQUEST = {
+    "midsize": comparisons.midsize,
     "vision": comparisons.vision,
     "adapters": adapters.adapters,
     "embeddings": embeddings.embeddings,
-}
-ON_REQUEST = {
+    "start": extras.start,
     "long": extras.long_prompts,
     "large": extras.large_model,
     "int8": extras.int8,
@@ -25,4 +28,6 @@ parts = parser.parse_args().parts or list(USUAL)
 if unknown := set(parts) - set(USUAL | ON_REQUEST):
     parser.error(f"there is no part called {', '.join(sorted(unknown))}")
 for part in parts:
+    started = time.monotonic()
     (USUAL | ON_REQUEST)[part]()
+    print(f"{part} took {(time.monotonic() - started) / 60:.1f} minutes.", flush=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from benchmarks.workloads import Body, Workload
 
+_WARM_UP = {"prompt": "Warm up.", "max_tokens": 4, "ignore_eos": True}
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -32,11 +34,26 @@ class Run:
 def run(url: str, workload: Workload, seed: int, stream: bool = False) -> Run:
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     bodies = [body | options for body in workload.bodies(seed)]
-    send(url, {"prompt": "Warm up.", "max_tokens": 4, "ignore_eos": True})
+    send(url, _WARM_UP)
     started = time.perf_counter()
     with ThreadPoolExecutor(workload.clients) as pool:
         replies = list(pool.map(lambda body: send(url, body), bodies))
     return Run(replies, time.perf_counter() - started)
+
+
+def run_whole(url: str, workload: Workload, seed: int) -> Run:
+    """Hands the whole workload to benchmarks/openvino_peer.py, which times itself and returns no text."""
+
+    def post(bodies: list[Body]) -> Run:
+        payload = json.dumps({"bodies": bodies, "clients": workload.clients}).encode()
+        with urllib.request.urlopen(url, payload, timeout=1800) as response:
+            result = json.load(response)
+        if result["tokens"] != (asked := [body["max_tokens"] for body in bodies]):
+            raise RuntimeError(f"asked for {asked} tokens, got {result['tokens']}")
+        return Run([Reply("", tokens) for tokens in result["tokens"]], result["seconds"])
+
+    post([_WARM_UP])
+    return post(workload.bodies(seed))
 
 
 def send(url: str, body: Body) -> Reply:

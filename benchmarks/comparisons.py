@@ -1,10 +1,9 @@
-"""The comparisons that `make bench` runs."""
+"""modelyard's throughput beside its peers'."""
 
 import asyncio
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +13,87 @@ from benchmarks.ceiling import Ceiling
 from benchmarks.client import Run
 from benchmarks.ctranslate import CTranslate
 from benchmarks.midsize import CONFIGS, write_checkpoint
-from benchmarks.report import write_plot, write_table
-from benchmarks.workloads import WORKLOADS, crowd
+from benchmarks.report import write_table
+from benchmarks.streams import RUNS, compare_streams
+from benchmarks.turns import Contender, in_turns, suspended
+from benchmarks.workloads import WORKLOADS, Workload
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA = "llama-server F16"
-HEADER = ("Workload", "modelyard", "Peer", "Peer's rate", "Ratio")
-_CLIENTS = (1, 4, 16, 64)
+SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+OURS, LLAMA, OPENVINO, SCRIPT = "modelyard", "llama-server F16", "OpenVINO GenAI", "`generate` script"
+HEADER = ("Workload", OURS, "Peer", "Peer's rate", "Ratio")
+
+Results = dict[str, list[Run]]  # of one workload, by contender
+
+
+def causal() -> None:
+    names = ("single", "mixed", "sampled", "prefix")
+    with servers.modelyard("causal", SMOLLM) as served:
+        with servers.llama_server(SMOLLM) as llama, servers.openvino(SMOLLM) as openvino:
+            contenders = {
+                OURS: Contender.over_http(served),
+                LLAMA: Contender.over_http(llama),
+                OPENVINO: Contender(partial(client.run_whole, openvino.url), openvino.root_pid),
+            }
+            results = {name: compare(contenders, name) for name in names}
+            peaks = served.peak_megabytes(), llama.peak_megabytes()
+        with suspended([served.root_pid]):
+            note = _check_text(SMOLLM, results, {"single": 1, "mixed": 8, "prefix": 2})
+        share = median(results["sampled"][OURS]).rate / median(results["mixed"][OURS]).rate
+        write_table("causal", HEADER, rows(results), f"`sampled` runs at {share:.2f}× our own `mixed`.\n{note}")
+        with servers.llama_server(SMOLLM, slots=max(RUNS)) as wide:
+            compare_streams({OURS: Contender.over_http(served, True), LLAMA: Contender.over_http(wide, True)})
+        costs = _serving_costs(served)
+    ceiling = Ceiling.measure()
+    shares = {name: ceiling.share(SMOLLM, median(results[name][OURS]), WORKLOADS[name].clients) for name in names}
+    costs |= {
+        "The machine's limits": f"{ceiling.flops / 1e9:.0f} GFLOP/s, {ceiling.bytes_a_second / 1e9:.0f} GB/s",
+        "Share of those limits reached": ", ".join(f"{name} {share:.0%}" for name, share in shares.items()),
+        "Peak memory of the replica": f"{peaks[0]:.0f} MB (llama-server: {peaks[1]:.0f} MB)",
+    }
+    write_table("costs", ("SmolLM2-135M", "Measured"), list(costs.items()))
+
+
+def photos() -> None:
+    name = "new photos"
+    with servers.modelyard("vision", SMOLVLM) as served, servers.llama_server(SMOLVLM, sees=True) as llama:
+        results = {name: compare({OURS: Contender.over_http(served), LLAMA: Contender.over_http(llama)}, name)}
+    ours, theirs = (results[name][server][0].replies[0].prompt_tokens for server in (OURS, LLAMA))
+    if abs(theirs / ours - 1) > 0.1:
+        raise RuntimeError(f"the servers cut the photo differently: {ours} prompt tokens, and llama-server {theirs}")
+    tokens = f"A prompt with its photo has {ours} tokens in modelyard, and {theirs} in llama-server."
+    note = _check_text(SMOLVLM, results, {name: 1})
+    write_table("photos", HEADER, rows(results), f"{tokens}\n{note}")
+
+
+def seq2seq() -> None:
+    source = "google/flan-t5-base"
+    with servers.modelyard("seq2seq", source) as served:
+        contenders = {OURS: Contender.over_http(served), "CTranslate2 float32": Contender(CTranslate(source).run)}
+        results = {name: compare(contenders, name) for name in ("single", "mixed")}
+    note = _check_text(source, results, {"single": 1, "mixed": 4})
+    write_table("seq2seq", HEADER, rows(results), note)
+
+
+def vision() -> None:
+    with servers.modelyard("vision", SMOLVLM) as served:
+        results = {"vision": compare({OURS: Contender.over_http(served)}, "vision")}
+    note = _check_text(SMOLVLM, results, {"vision": 4})
+    write_table("vision", HEADER, rows(results), note)
+
+
+def midsize() -> None:
+    results = {}
+    for model in CONFIGS:
+        with tempfile.TemporaryDirectory() as folder:
+            write_checkpoint(model, Path(folder))
+            with servers.modelyard("causal", folder) as served, servers.llama_server(folder) as llama:
+                contenders = {OURS: Contender.over_http(served), LLAMA: Contender.over_http(llama)}
+                results |= {f"{model}, {name}": compare(contenders, name) for name in ("single", "mixed")}
+    write_table("midsize", HEADER, rows(results))
+
+
+def compare(contenders: Mapping[str, Contender], name: str) -> Results:
+    return in_turns(contenders, WORKLOADS[name], _seeds(name))
 
 
 def thrice(measure: Callable[[int], Run], first_seed: int = 1) -> list[Run]:
@@ -28,95 +101,11 @@ def thrice(measure: Callable[[int], Run], first_seed: int = 1) -> list[Run]:
 
 
 def over_http(served: servers.Served, name: str) -> list[Run]:
-    """Each workload has seeds of its own, or one's prompts would begin as another's did."""
-    return thrice(partial(client.run, served.url, WORKLOADS[name]), 10 * list(WORKLOADS).index(name))
+    return [client.run(served.url, WORKLOADS[name], seed) for seed in _seeds(name)]
 
 
 def median(runs: list[Run]) -> Run:
     return sorted(runs, key=lambda run: run.rate)[len(runs) // 2]
-
-
-def row(name: str, ours: list[Run], peer: str, theirs: list[Run]) -> list[str]:
-    return [name, rates(ours), peer, rates(theirs), f"**{median(ours).rate / median(theirs).rate:.2f}×**"]
-
-
-def causal() -> None:
-    names, mixed = ("single", "mixed", "sampled", "prefix"), WORKLOADS["mixed"]
-    with servers.llama_server(SMOLLM) as llama:
-        theirs = {name: over_http(llama, name) for name in names}
-        llama_peak = llama.peak_megabytes()
-    with servers.llama_server(SMOLLM, slots=max(_CLIENTS)) as wide:
-        streams = {LLAMA: _streams(wide)}
-    with (
-        tempfile.TemporaryDirectory() as empty,
-        servers.modelyard("causal", SMOLLM, {"HF_ASSETS_CACHE": empty}) as served,
-    ):
-        ours = {name: over_http(served, name) for name in names}
-        # In turns, since a virtual machine's speed can drift by more than streaming costs.
-        in_turns = [client.run(served.url, mixed, 100 + turn, stream=bool(turn % 2)) for turn in range(6)]
-        whole, streamed = median(in_turns[::2]), in_turns[1::2]
-        peak = served.peak_megabytes()
-        streams = {"modelyard": _streams(served)} | streams
-    with servers.baseline(SMOLLM) as script:
-        plain = [client.run(script.url, mixed, 10 * list(WORKLOADS).index("mixed"))]
-    with engine.tuned_worker("causal", SMOLLM) as worker:
-        bare = thrice(lambda seed: asyncio.run(engine.run(worker, mixed, seed)))
-    with servers.modelyard("causal", SMOLLM) as again:
-        pass
-    ceiling = Ceiling.measure()
-
-    rows = [row(name, ours[name], LLAMA, theirs[name]) for name in names]
-    rows.append(row("mixed", ours["mixed"], "`generate` script", plain))
-    share = f"`sampled` runs at {median(ours['sampled']).rate / median(ours['mixed']).rate:.2f}× our own `mixed`."
-    write_table("causal", HEADER, rows, f"{share}\n{_same_text(ours['mixed'], plain)}")
-    _write_streams(streams)
-    rate = median(ours["mixed"]).rate
-    shares = [f"{name} {ceiling.share(SMOLLM, median(ours[name]), WORKLOADS[name].clients):.0%}" for name in names]
-    costs = {
-        "Ray and HTTP, on `mixed`": f"{1 - rate / median(bare).rate:.0%} of the bare engine's {rates(bare)} tokens/s",
-        "Streaming, on `mixed`": f"{1 - median(streamed).rate / whole.rate:.0%}, leaving {rates(streamed)} tokens/s",
-        "The machine's limits": f"{ceiling.flops / 1e9:.0f} GFLOP/s, {ceiling.bytes_a_second / 1e9:.0f} GB/s",
-        "Share of those limits reached": ", ".join(shares),
-        "Peak memory of the replica": f"{peak:.0f} MB (llama-server: {llama_peak:.0f} MB)",
-        "From `serve run` to serving": f"{served.ready_seconds:.0f} s (llama-server: {llama.ready_seconds:.1f} s)",
-        "From `serve run` to `compiled: ready`": (
-            f"{served.compiled_seconds:.0f} s the first time, {again.compiled_seconds:.0f} s from the cache"
-        ),
-    }
-    write_table("costs", ("SmolLM2-135M", "Measured"), list(costs.items()))
-
-
-def midsize() -> None:
-    rows, names = [], ("single", "mixed")
-    for model in CONFIGS:
-        with tempfile.TemporaryDirectory() as folder:
-            write_checkpoint(model, Path(folder))
-            with servers.llama_server(folder) as llama:
-                theirs = {name: over_http(llama, name) for name in names}
-            with servers.modelyard("causal", folder) as served:
-                rows += [row(f"{model}, {name}", over_http(served, name), LLAMA, theirs[name]) for name in names]
-    write_table("midsize", HEADER, rows)
-
-
-def seq2seq() -> None:
-    source, names = "google/flan-t5-base", ("single", "mixed")
-    with servers.modelyard("seq2seq", source) as served:
-        ours = {name: over_http(served, name) for name in names}
-    with servers.baseline(source) as script:
-        plain = [client.run(script.url, WORKLOADS["single"], 0)]
-    peer = CTranslate(source)
-    rows = [row(name, ours[name], "CTranslate2 float32", thrice(partial(peer.run, WORKLOADS[name]))) for name in names]
-    rows.append(row("single", ours["single"], "`generate` script", plain))
-    write_table("seq2seq", HEADER, rows, _same_text(ours["single"], plain))
-
-
-def vision() -> None:
-    source = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    with servers.modelyard("vision", source) as served:
-        ours = over_http(served, "vision")
-    with servers.baseline(source) as script:
-        plain = over_http(script, "vision")
-    write_table("vision", HEADER, [row("vision", ours, "`generate` script", plain)], _same_text(ours, plain))
 
 
 def rates(runs: list[Run]) -> str:
@@ -124,39 +113,56 @@ def rates(runs: list[Run]) -> str:
     return f"{middle} ({low} to {high})" if len(runs) > 1 else middle
 
 
-def _same_text(ours: list[Run], plain: list[Run]) -> str:
-    """The script decodes without the prompt, and so may lose the first space."""
-    pairs = [pair for runs in zip(ours, plain, strict=False) for pair in zip(*(r.replies for r in runs), strict=True)]
+def row(name: str, ours: list[Run], peer: str, theirs: list[Run], is_fastest: bool = True) -> list[str]:
+    ratio = f"{median(ours).rate / median(theirs).rate:.2f}×"
+    return [name, rates(ours), peer, rates(theirs), f"**{ratio}**" if is_fastest else ratio]
+
+
+def rows(results: Mapping[str, Results]) -> list[list[str]]:
+    """A row for each workload and peer. The fastest peer comes first, and its ratio is bold."""
+    table = []
+    for name, runs in results.items():
+        peers = sorted(runs.keys() - {OURS}, key=lambda peer: -median(runs[peer]).rate)
+        table += [row(name, runs[OURS], peer, runs[peer], is_fastest=peer == peers[0]) for peer in peers]
+    return table
+
+
+def _seeds(name: str) -> range:
+    """Each workload has seeds of its own, or one's prompts would begin as another's did."""
+    first = 10 * list(WORKLOADS).index(name)
+    return range(first, first + 3)
+
+
+def _check_text(source: str, results: Mapping[str, Results], requests: Mapping[str, int]) -> str:
+    """Adds the `generate` script to `results`, and says how many of its texts equal ours.
+
+    It gets only the first few `requests` of a workload's first run. It takes them one by one, so more would not
+    change its rate.
+    """
+    pairs = []
+    with servers.baseline(source) as script:
+        for name, count in requests.items():
+            plain = client.run(script.url, WORKLOADS[name].first(count), _seeds(name)[0])
+            results[name][SCRIPT] = [plain]
+            pairs += zip(results[name][OURS][0].replies[:count], plain.replies, strict=True)
+    # The script decodes without the prompt, and so may lose the first space.
     same = sum(one.text.strip() == other.text.strip() for one, other in pairs)
-    return f"Of the {len(pairs)} requests that the script also answered, {same} got the same text from both."
+    return f"The script answered {len(pairs)} of the requests, and {same} of them got the same text from modelyard."
 
 
-def _streams(served: servers.Served) -> list[Run]:
-    return [client.run(served.url, crowd(clients), 200 + clients, stream=True) for clients in _CLIENTS]
+def _serving_costs(served: servers.Served) -> dict[str, str]:
+    def run_streamed(workload: Workload, seed: int) -> Run:
+        return client.run(served.url, workload, seed + 10, stream=True)  # the server has seen this seed's prompts
 
-
-def _write_streams(streams: dict[str, list[Run]]) -> None:
-    def timing(run: Run) -> tuple[float, ...]:
-        arrivals = [reply.arrivals for reply in run.replies]
-        paces = [(reply.arrivals[-1] - reply.arrivals[0]) / (reply.tokens - 1) for reply in run.replies]
-        pauses = [after - before for each in arrivals for before, after in pairwise(each)]
-        seconds = (
-            *np.percentile([each[0] for each in arrivals], [50, 99]),
-            np.median(paces),
-            np.percentile(pauses, 99),
-        )
-        return run.rate, *(1000 * value for value in seconds)
-
-    figures = {server: list(map(timing, runs)) for server, runs in streams.items()}
-    rows = [
-        [clients, server, *(f"{value:.0f}" for value in each[index])]
-        for index, clients in enumerate(_CLIENTS)
-        for server, each in figures.items()
-    ]
-    header = ("Clients", "Server", "Tokens/s", "First token, median ms", "p99", "Between tokens, median ms", "p99")
-    write_table("streams", header, rows)
-    panels = {"Output tokens a second": 0, "First token, median ms": 1, "Between tokens, median ms": 3}
-    write_plot(
-        _CLIENTS,
-        {title: {name: [one[at] for one in each] for name, each in figures.items()} for title, at in panels.items()},
-    )
+    with engine.tuned_worker("causal", SMOLLM) as worker:
+        contenders = {
+            "bare": Contender(lambda workload, seed: asyncio.run(engine.run(worker, workload, seed))),
+            "whole": Contender.over_http(served),
+            "streamed": Contender(run_streamed, served.root_pid),
+        }
+        bare, whole, streamed = in_turns(contenders, WORKLOADS["mixed"], range(100, 103)).values()
+    serving, streaming = 1 - median(whole).rate / median(bare).rate, 1 - median(streamed).rate / median(whole).rate
+    return {
+        "Ray and HTTP, on `mixed`": f"{serving:.0%} of the bare engine's {rates(bare)} tokens/s",
+        "Streaming, on `mixed`": f"{streaming:.0%}, leaving {rates(streamed)} tokens/s",
+    }

@@ -23,6 +23,8 @@ from deployments.worker.worker import Worker
 
 @contextmanager
 def tuned_worker(family: str, source: str, device: str = "cpu", **settings: Any) -> Iterator[Worker]:
+    """`speculation` is off unless `settings` have it, as in `servers.modelyard`."""
+    settings.setdefault("speculation", "off")
     with closing(Worker("model", ModelSettings(family=family, source=source, **settings), Limits(), device)) as worker:
         while worker.info().compiled == "pending":
             time.sleep(0.5)

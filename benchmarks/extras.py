@@ -2,11 +2,13 @@
 
 import asyncio
 import math
+import tempfile
 from pathlib import Path
 
-from benchmarks import client, engine, servers
-from benchmarks.comparisons import HEADER, LLAMA, SMOLLM, median, over_http, row, thrice
+from benchmarks import engine, servers
+from benchmarks.comparisons import HEADER, LLAMA, OURS, SMOLLM, compare, median, rows, thrice
 from benchmarks.report import write_table
+from benchmarks.turns import Contender, in_turns
 from benchmarks.workloads import WORKLOADS
 from deployments.protocol import Request
 from deployments.protocol.parameters import Parameters
@@ -16,34 +18,46 @@ _PROSE = Path(__file__).parents[1] / "LICENSE"
 _WINDOW = 512  # tokens
 
 
+def start() -> None:
+    with tempfile.TemporaryDirectory() as empty:
+        with servers.modelyard("causal", SMOLLM, {"HF_ASSETS_CACHE": empty}) as first:
+            pass
+        with servers.modelyard("causal", SMOLLM, {"HF_ASSETS_CACHE": empty}) as again:
+            pass
+    with servers.llama_server(SMOLLM) as llama:
+        pass
+    table = [
+        ["To serving", f"{first.ready_seconds:.0f}", f"{again.ready_seconds:.0f}", f"{llama.ready_seconds:.1f}"],
+        ["To `compiled: ready`", f"{first.compiled_seconds:.0f}", f"{again.compiled_seconds:.0f}", ""],
+    ]
+    write_table("start", ("Seconds from `serve run`", "The first time", "From the cache", LLAMA), table)
+
+
 def long_prompts() -> None:
     name = "single, long prompts"
-    with servers.llama_server(SMOLLM) as llama:
-        theirs = over_http(llama, name)
-    with servers.modelyard("causal", SMOLLM) as served:
-        write_table("long", HEADER, [row(name, over_http(served, name), LLAMA, theirs)])
+    with servers.modelyard("causal", SMOLLM) as served, servers.llama_server(SMOLLM) as llama:
+        results = {name: compare({OURS: Contender.over_http(served), LLAMA: Contender.over_http(llama)}, name)}
+    write_table("long", HEADER, rows(results))
 
 
 def large_model() -> None:
     source, names = "HuggingFaceTB/SmolLM2-1.7B-Instruct", ("single", "mixed")
-    with servers.llama_server(source) as llama:
-        theirs = [client.run(llama.url, WORKLOADS[name], seed) for seed, name in enumerate(names)]
-    with servers.modelyard("causal", source) as served:
-        ours = [client.run(served.url, WORKLOADS[name], seed) for seed, name in enumerate(names)]
-    rows = [row(name, [one], LLAMA, [other]) for name, one, other in zip(names, ours, theirs, strict=True)]
-    write_table("large", HEADER, rows)
+    with servers.modelyard("causal", source) as served, servers.llama_server(source) as llama:
+        contenders = {OURS: Contender.over_http(served), LLAMA: Contender.over_http(llama)}
+        results = {name: in_turns(contenders, WORKLOADS[name], [seed]) for seed, name in enumerate(names)}
+    write_table("large", HEADER, rows(results))
 
 
 def int8() -> None:
-    rows = []
+    table = []
     for quantize in (None, "int8"):
         with engine.tuned_worker("causal", SMOLLM, quantize=quantize) as worker:
             rates = [
                 median(thrice(lambda seed, name=name: asyncio.run(engine.run(worker, WORKLOADS[name], seed)))).rate
                 for name in ("single", "mixed")
             ]
-            rows.append([quantize or "unset", *(f"{r:.3g}" for r in rates), f"{asyncio.run(_perplexity(worker)):.3f}"])
-    write_table("int8", ("`quantize`", "single", "mixed", "Perplexity"), rows)
+            table.append([quantize or "unset", *(f"{r:.3g}" for r in rates), f"{asyncio.run(_perplexity(worker)):.3f}"])
+    write_table("int8", ("`quantize`", "single", "mixed", "Perplexity"), table)
 
 
 async def _perplexity(worker: Worker) -> float:

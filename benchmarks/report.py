@@ -1,14 +1,20 @@
 """Writes figures into docs/performance.md."""
 
+import platform
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
+import torch
 from matplotlib.figure import Figure
 
 from benchmarks.tables import DOCS, replace_table, table
+from deployments.planning.machine import usable_cores
 
 
 def write_table(name: str, header: Sequence[str], rows: Sequence[Sequence[object]], note: str = "") -> None:
-    text = table(header, rows) + (f"\n\n{note}" if note else "")
+    """Each table names its machine, since the parts may be run on different ones."""
+    text = f"{table(header, rows)}\n\n" + f"{note}\nMeasured on {_machine()}.".lstrip()
     print(text, end="\n\n", flush=True)
     replace_table(DOCS / "performance.md", name, text)
 
@@ -26,3 +32,9 @@ def write_plot(clients: Sequence[int], series: dict[str, dict[str, list[float]]]
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
     figure.savefig(DOCS / "performance.png", dpi=100)
+
+
+def _machine() -> str:
+    named = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = " ".join(re.sub(r"\((R|TM)\)", "", named[1]).split()) if named else platform.machine()
+    return f"{usable_cores()} cores of this processor: {processor}, with {torch.backends.cpu.get_cpu_capability()}"

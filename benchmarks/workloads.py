@@ -4,7 +4,7 @@ import base64
 import io
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from PIL import Image
@@ -27,6 +27,9 @@ class Workload:
         """Every request gives exactly its `max_tokens`, so that all servers do the same work."""
         return [body | self.decoding | {"ignore_eos": True} for body in self.make(random.Random(seed))]
 
+    def first(self, requests: int) -> "Workload":
+        return replace(self, make=lambda rng: self.make(rng)[:requests])
+
 
 def _words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(WORDS, k=count))
@@ -46,9 +49,10 @@ def _photo(rng: random.Random) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
 
-def _questions(rng: random.Random) -> list[Body]:
+def _questions(rng: random.Random, count: int) -> list[Body]:
+    """On two photos in turn."""
     photos = [{"type": "image_url", "image_url": {"url": _photo(rng)}} for _ in range(2)]
-    contents = [[photos[i % 2], {"type": "text", "text": _words(rng, 12)}] for i in range(6)]
+    contents = [[photos[i % 2], {"type": "text", "text": _words(rng, 12)}] for i in range(count)]
     return [{"messages": [{"role": "user", "content": content}], "max_tokens": 24} for content in contents]
 
 
@@ -63,7 +67,8 @@ WORKLOADS = {
     "single, long prompts": Workload(1, lambda rng: _texts(rng, [(640, 96)] * 3)),
     "mixed": Workload(16, _mixed),
     "prefix": Workload(4, lambda rng: _texts(rng, [(16, 24)] * 16, opening=_words(rng, 1000) + "\n")),
-    "vision": Workload(2, _questions),
+    "vision": Workload(2, lambda rng: _questions(rng, 6)),
     # The zeros turn off the filters that llama-server would add by default.
     "sampled": Workload(16, _mixed, {"temperature": 0.7, "top_p": 0.9, "top_k": 0, "min_p": 0}),
+    "new photos": Workload(2, lambda rng: _questions(rng, 2)),
 }
