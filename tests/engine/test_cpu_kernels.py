@@ -1,6 +1,7 @@
 """The native kernels against plain PyTorch, on random shapes."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,15 @@ from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.linear import PackedLinearGelu, pack, pack_groups
 from deployments.engine.sampling.truncation import weighted_quantile
 from deployments.loading.quantized.layers import Int8Linear
+from tests.support.attention import Layer, Step
 from tests.support.steps import assert_attends_as_plain, assert_attends_to_latents_as_plain, assert_recurs_as_plain
+
+LAYERS = [
+    Layer(6, 2, 40, 40),
+    Layer(2, 2, 64, 64, distances=20),
+    Layer(4, 1, 64, 32, window=70, softcap=2.0, sinks=True),
+    Layer(5, 1, 1024, 1024),
+]
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
@@ -45,9 +54,29 @@ def test_a_layer_with_its_gelu(rows):
     torch.testing.assert_close(PackedLinearGelu(packed)(inputs), expected, atol=5e-7, rtol=5e-7)
 
 
+def test_the_gelu_that_tanh_defines():
+    inputs = torch.randn(333, 2, 101)[:, 0] * torch.logspace(2, -2, 333)[:, None]
+    expected = torch.nn.functional.gelu(inputs.double(), approximate="tanh").float()
+    torch.testing.assert_close(torch.ops.modelyard.gelu_tanh(inputs), expected, atol=5e-7, rtol=5e-7)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_attention_matches_the_plain_one(seed):
     assert_attends_as_plain(NativeAttention, seed, page_sizes=(1, 5, 16, 256))
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_tokens_attention_does_not_depend_on_its_chunk(layer):
+    """To the last bit, so that neither speculation nor preemption changes a text."""
+    step = Step(layer, [(50, 150)])
+    whole, inputs = step.run(NativeAttention), step.inputs
+    step.assert_close(whole, step.by_definition())
+    for start, stop in (0, 1), (13, 14), (12, 17), (14, 15), (70, 79), (149, 150), (31, 140):
+        part = replace(
+            inputs, query_starts=torch.tensor([0, stop - start]).int(), seq_lens=torch.tensor([50 + stop]).int()
+        )
+        new = (each[start:stop] for each in (step.queries, step.keys, step.values))
+        assert torch.equal(NativeAttention(step.cache, part).self_attention(0, *new, step.options), whole[start:stop])
 
 
 @pytest.mark.parametrize("seed", range(15))

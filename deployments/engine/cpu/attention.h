@@ -1,7 +1,8 @@
-// Attention that reads keys and values in the pages where they lie.
+// Attention that reads keys and values in the pages where they lie, a block at a time (as FlashAttention does).
 //
-// A vector's lanes are rows: pairs of a token and a head, all of which share one head of keys. So prompts and
-// decoding take the same path, and the softmax needs no sum across lanes.
+// A row is a pair of a token and a head of queries. A vector's lanes are keys while the scores are computed, and
+// features while the values are summed, so a single row fills them as well as a prompt does. Every sum runs in an order
+// that the keys' positions fix, so a token's result does not depend on the chunk that it comes in.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +12,10 @@
 
 constexpr int KEY_BLOCK = 64;
 constexpr int WIDEST_HEAD = 1024;
-constexpr int SUMS = 8;  // a head's width is a multiple of this
+constexpr int HEAD_MULTIPLE = 8;  // of a head's width
+constexpr int TASK_ROWS = 96;  // the most that share one copy of each block
+constexpr int FEW_ROWS = 24;  // for no more than these, the time goes to moving keys and not to arithmetic
+constexpr int TASK_FLOATS = FEW_ROWS * WIDEST_HEAD;  // room for a task's queries, and as much for its outputs
 
 struct Heads {  // [outer, heads, width] or [pages, heads, page size, width]
   float* data;
@@ -36,122 +40,6 @@ struct PagedAttention {
   const float *sinks, *bias;
   int distances;
 
-  template <int VECTORS>
-  void run(Rows rows) const {
-    constexpr int TILE = LANES == 16 ? SUMS : SUMS / VECTORS;  // times VECTORS, the sums that fit in the registers
-    const int start = query_starts[rows.chunk], size = query_starts[rows.chunk + 1] - start;
-    const int length = lengths[rows.chunk];
-    const int32_t* table = tables + rows.chunk * table_width;
-    Floats query[WIDEST_HEAD][VECTORS], output[WIDEST_HEAD][VECTORS], scores[KEY_BLOCK][VECTORS];
-    Floats highest[VECTORS], total[VECTORS];
-    Integers positions[VECTORS];
-    int tokens[VECTORS * LANES], heads[VECTORS * LANES];
-
-    const float* query_rows[VECTORS * LANES];
-    std::memset(output, 0, (values.width + LANES - 1) / LANES * LANES * sizeof output[0]);
-    for (int lane = 0; lane < VECTORS * LANES; lane++) {
-      const int row = rows.first + std::min(lane, rows.count - 1), v = lane / LANES, i = lane % LANES;
-      tokens[lane] = start + row / group;
-      heads[lane] = rows.key_head * group + row % group;
-      positions[v][i] = causal ? length - size + row / group : length - 1;
-      highest[v][i] = sinks ? sinks[heads[lane]] : -1e30f;
-      total[v][i] = sinks ? 1 : 0;
-      query_rows[lane] = queries.at(tokens[lane], heads[lane]);
-    }
-    for (int d = 0; d < queries.width; d += LANES) {
-      for (int v = 0; v < VECTORS; v++) {
-        Floats square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = load_first(query_rows[v * LANES + i] + d, queries.width - d);
-        transpose(square);
-        UNROLL for (int i = 0; i < LANES; i++) query[d + i][v] = square[i];
-      }
-    }
-
-    const int reach = window ? window : length, end = positions[VECTORS - 1][LANES - 1] + 1;
-    for (int block = std::max(positions[0][0] - reach + 1, 0) / KEY_BLOCK * KEY_BLOCK; block < end; block += KEY_BLOCK) {
-      const int count = std::min(KEY_BLOCK, end - block);
-      const float *key[KEY_BLOCK], *value[KEY_BLOCK];
-      for (int j = 0, page = block / page_size, row = block % page_size; j < KEY_BLOCK; j++) {
-        key[j] = keys.at(table[page], rows.key_head, row);  // past the end, the last again: an unused row may hold NaN
-        value[j] = values.at(table[page], rows.key_head, row);
-        if (j + 1 < count && ++row == page_size) page++, row = 0;
-      }
-
-      for (int j = 0; j < count; j += TILE) {
-        if constexpr (VECTORS == 1) {  // in decoding each key is read once, so it is not yet in the processor's caches
-          for (int t = j; t < j + TILE; t++) {
-            fetch(key[std::min(t + 2 * TILE, KEY_BLOCK - 1)], keys.width);
-            fetch(value[t], values.width);
-          }
-        }
-        Floats sums[TILE][VECTORS] = {};
-        for (int d = 0; d < keys.width; d++) {
-          UNROLL for (int t = 0; t < TILE; t++) {
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] += key[j + t][d] * query[d][v];
-          }
-        }
-        UNROLL for (int t = 0; t < TILE; t++) {
-          UNROLL for (int v = 0; v < VECTORS; v++) scores[j + t][v] = sums[t][v] * scale;
-        }
-      }
-
-      for (int lane = 0; bias && lane < rows.count; lane++) {
-        const int v = lane / LANES, i = lane % LANES;
-        for (int j = 0; j < count; j++) {
-          scores[j][v][i] += bias[heads[lane] * distances + std::clamp(positions[v][i] - block - j, 0, distances - 1)];
-        }
-      }
-
-      // Most blocks lie wholly within the reach of every row, and need no mask.
-      const bool sees_all = !softcap && positions[0][0] >= block + count - 1 && end - 1 - block < reach;
-      for (int j = 0; !sees_all && j < count; j++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-          const Integers distance = positions[v] - (block + j);
-          const Floats score = softcap ? hyperbolic_tangent(scores[j][v] / softcap) * softcap : scores[j][v];
-          scores[j][v] = ((distance >= 0) & (distance < reach)) ? score : splat(-INFINITY);
-        }
-      }
-
-      Floats high[VECTORS], sum[VECTORS] = {};
-      std::copy_n(highest, VECTORS, high);
-      for (int j = 0; j < count; j++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) high[v] = scores[j][v] > high[v] ? scores[j][v] : high[v];
-      }
-      for (int j = 0; j < count; j++) {
-        UNROLL for (int v = 0; v < VECTORS; v++) sum[v] += scores[j][v] = exponential(scores[j][v] - high[v]);
-      }
-      Floats fade[VECTORS];  // what the earlier blocks are worth, now that the highest score may have risen
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        fade[v] = exponential(highest[v] - high[v]);
-        total[v] = total[v] * fade[v] + sum[v];
-        highest[v] = high[v];
-      }
-
-      for (int d = 0; d < values.width; d += TILE) {
-        Floats sums[TILE][VECTORS] = {};
-        for (int j = 0; j < count; j++) {
-          UNROLL for (int t = 0; t < TILE; t++) {
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] += value[j][d + t] * scores[j][v];
-          }
-        }
-        UNROLL for (int t = 0; t < TILE; t++) {
-          UNROLL for (int v = 0; v < VECTORS; v++) output[d + t][v] = output[d + t][v] * fade[v] + sums[t][v];
-        }
-      }
-    }
-
-    for (int v = 0; v < VECTORS; v++) {
-      for (int d = 0; d < values.width; d += LANES) {
-        Floats square[LANES];
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = output[d + i][v] / total[v];
-        transpose(square);
-        for (int i = 0, lane = v * LANES; i < LANES && lane < rows.count; i++, lane++) {
-          store_first(outputs.at(tokens[lane], heads[lane]) + d, square[i], values.width - d);
-        }
-      }
-    }
-  }
-
   // Copies the step's new keys or values into their sequences' pages.
   void store(const Heads& fresh, const Heads& pages, int chunks, int heads) const {
     for (int chunk = 0; chunk < chunks; chunk++) {
@@ -164,9 +52,214 @@ struct PagedAttention {
       }
     }
   }
+};
+
+// Computes some rows that share a head of keys. It is large, and is meant to live on a thread's stack.
+class AttentionTask {
+ public:
+  AttentionTask(const PagedAttention& layer, Rows rows)
+      : layer(layer), table(layer.tables + rows.chunk * layer.table_width), key_head(rows.key_head), rows(rows.count),
+        key_width(layer.keys.width), value_width((layer.values.width + LANES - 1) / LANES * LANES) {
+    const int start = layer.query_starts[rows.chunk], size = layer.query_starts[rows.chunk + 1] - start;
+    const int length = layer.lengths[rows.chunk];
+    for (int r = 0, token = rows.first / layer.group, head = rows.first % layer.group; r < rows.count; r++) {
+      tokens[r] = start + token;
+      heads[r] = key_head * layer.group + head;
+      ends[r] = layer.causal ? length - size + token + 1 : length;
+      highest[r] = layer.sinks ? layer.sinks[heads[r]] : -1e30f;
+      totals[r] = Floats{layer.sinks ? 1.f : 0.f};
+      std::copy_n(layer.queries.at(tokens[r], heads[r]), key_width, queries + r * key_width);
+      if (++head == layer.group) token++, head = 0;
+    }
+    std::fill_n(outputs, rows.count * value_width, 0.f);
+  }
+
+  void run() {
+    const int first = layer.window ? std::max(ends[0] - layer.window, 0) / KEY_BLOCK * KEY_BLOCK : 0;
+    for (block = first; block < ends[rows - 1]; block += KEY_BLOCK) {
+      locate(layer.keys, keys);
+      locate(layer.values, values);
+      fetch();
+      transpose_keys();
+      for_each_tile([&](int row, int height, int seen) { multiply<KEYS>(row, height, seen, key_width); });
+      softmax();
+      if (rows > FEW_ROWS || value_width != layer.values.width) copy_values();
+      for_each_tile([&](int row, int height, int seen) { multiply<VALUES>(row, height, value_width, seen); });
+    }
+    for (int r = 0; r < rows; r++) {
+      float total = 0, *output = outputs + r * value_width;
+      UNROLL for (int lane = 0; lane < LANES; lane++) total += totals[r][lane];
+      for (int d = 0; d < value_width; d += LANES) store(output + d, load(output + d) / total);
+      std::copy_n(output, layer.values.width, layer.outputs.at(tokens[r], heads[r]));
+    }
+  }
 
  private:
-  static INLINE void fetch(const float* row, int width) {
-    for (int d = 0; d < width; d += 16) __builtin_prefetch(row + d);
+  // A tile's sums, a number for each of its rows, and one more vector fill the 16 or 32 registers.
+  static constexpr int TILE_ROWS = LANES == 16 ? 6 : 3, TILE_VECTORS = 4;
+  static constexpr int LINE = 16;  // floats in a line of the processor's cache
+  enum Operand { KEYS, VALUES };  // of a product: queries times keys, or weights times values
+
+  const PagedAttention& layer;
+  const int32_t* table;
+  const int key_head, rows, key_width, value_width;  // the last is rounded up to whole vectors
+  int block;  // the position of its first key
+  const float *keys[KEY_BLOCK], *values[KEY_BLOCK];  // where the block lies in the pages
+  int tokens[TASK_ROWS], heads[TASK_ROWS], ends[TASK_ROWS];  // a row sees no key from its end on
+  float highest[TASK_ROWS];  // score so far
+  float fades[TASK_ROWS] = {};  // what the earlier blocks are worth, now that the highest score may have risen
+  Floats totals[TASK_ROWS];  // of the weights so far, spread over the lanes
+  alignas(64) float scores[TASK_ROWS * KEY_BLOCK];
+  alignas(64) float matrix[KEY_BLOCK * WIDEST_HEAD];  // the block's keys as [width, keys], then its values
+  alignas(64) float queries[TASK_FLOATS], outputs[TASK_FLOATS];
+
+  int keys_seen(int row) const { return std::min(ends[row] - block, KEY_BLOCK); }
+
+  // Calls `use` with each tile's first row, its number of rows, and how many of the block's keys it needs.
+  INLINE void for_each_tile(auto use) {
+    for (int row = 0; row < rows; row += TILE_ROWS) {
+      const int height = std::min(TILE_ROWS, rows - row), seen = keys_seen(row + height - 1);
+      if (seen > 0) use(row, height, seen);
+    }
+  }
+
+  // Past the end of the sequence it repeats the last key, since an unused row of a page may hold NaN.
+  void locate(const Heads& pages, const float** found) const {
+    const int count = keys_seen(rows - 1), page_size = layer.page_size;
+    const int64_t stride = pages.row_stride;
+    for (int j = 0, page = block / page_size, row = block % page_size; j < count; page++, row = 0) {
+      const float* at = pages.at(table[page], key_head, row);
+      for (const int stop = std::min(j + page_size - row, count); j < stop; j++, at += stride) found[j] = at;
+    }
+    std::fill(found + count, found + KEY_BLOCK, found[count - 1]);
+  }
+
+  // In decoding the block comes from memory, which is nearly twice as fast when read at several places at once.
+  // These are real loads, since a processor drops prefetches that come faster than it can serve them.
+  void fetch() const {
+    constexpr int PART = KEY_BLOCK / 4;
+    const int widths[] = {key_width, int(layer.values.width)};
+    for (int j = 0; j < PART; j++) {
+      for (int d = 0; d < std::max(widths[0], widths[1]); d += LINE) {
+        UNROLL for (int key = j; key < j + KEY_BLOCK; key += PART) {
+          if (d < widths[0]) touch(keys[key] + d);
+          if (d < widths[1]) touch(values[key] + d);
+        }
+      }
+    }
+  }
+
+  void transpose_keys() {
+    const int count = keys_seen(rows - 1), width = key_width;
+    for (int j = 0; j < count; j += LANES) {
+      const float* own[LANES];
+      std::copy_n(keys + j, LANES, own);
+      for (int d = 0; d < width; d += 4) {
+        Floats columns[4];
+        load_columns(own, d, columns);
+        UNROLL for (int i = 0; i < 4; i++) store(matrix + (d + i) * KEY_BLOCK + j, columns[i]);
+      }
+    }
+  }
+
+  // Side by side they stay in the first-level cache, and each can be padded to whole vectors.
+  void copy_values() {
+    const int count = keys_seen(rows - 1), width = layer.values.width, stride = value_width;
+    for (int j = 0; j < count; j++) {
+      float* to = matrix + j * stride;
+      const float* from = std::exchange(values[j], to);
+      int d = 0;
+      for (; d + LANES <= width; d += LANES) store(to + d, load(from + d));
+      if (d < width) {
+        store(to + d, Floats{});
+        std::memcpy(to + d, from + d, HEAD_MULTIPLE * sizeof(float));
+      }
+    }
+  }
+
+  // Turns the block's scores into weights, relative to each row's highest score so far.
+  void softmax() {
+    for_each_tile([&](int row, int height, int seen) {
+      for (int r = row; r < row + height; r++) {
+        float* own = scores + r * KEY_BLOCK;
+        adjust(r, own, seen);
+        Floats high = splat(highest[r]);
+        for (int j = 0; j < seen; j += LANES) high = larger(load(own + j), high);
+        const float now = largest_lane(high);
+        fades[r] = highest[r] - now;
+        highest[r] = now;
+      }
+    });
+    for (int r = 0; r < rows; r += LANES) store(fades + r, exponential(load(fades + r)));
+    for_each_tile([&](int row, int height, int seen) {
+      for (int r = row; r < row + height; r++) {
+        float* own = scores + r * KEY_BLOCK;
+        const float high = highest[r];
+        Floats sum = {};
+        for (int j = 0; j < seen; j += LANES) {
+          const Floats weights = exponential(load(own + j) - high);
+          store(own + j, weights);
+          sum += weights;
+        }
+        totals[r] = totals[r] * fades[r] + sum;
+      }
+    });
+  }
+
+  // Applies the bias, the soft cap and the mask to the first `count` scores of a row. Most blocks need none of them.
+  INLINE void adjust(int row, float* own, int count) const {
+    if (layer.bias) {
+      const float* bias = layer.bias + heads[row] * layer.distances;
+      const int first = ends[row] - 1 - block, last = layer.distances - 1;
+      for (int j = 0; j < count; j++) own[j] += bias[std::clamp(first - j, 0, last)];
+    }
+    for (int j = 0; layer.softcap && j < count; j += LANES) {
+      store(own + j, hyperbolic_tangent(load(own + j) / layer.softcap) * layer.softcap);
+    }
+    const int end = ends[row] - block, start = layer.window ? end - layer.window : 0;
+    if (start <= 0 && end >= KEY_BLOCK) return;
+    Integers key;
+    UNROLL for (int lane = 0; lane < LANES; lane++) key[lane] = lane;
+    for (int j = 0; j < count; j += LANES, key += LANES) {
+      store(own + j, ((key >= start) & (key < end)) ? load(own + j) : splat(-INFINITY));
+    }
+  }
+
+  // Covers `height` rows and `width` columns of the product with tiles.
+  template <Operand OPERAND, int ROWS = TILE_ROWS>
+  INLINE void multiply(int row, int height, int width, int depth) {
+    if constexpr (ROWS > 1) {
+      if (height < ROWS) return multiply<OPERAND, ROWS - 1>(row, height, width, depth);
+    }
+    int column = 0;
+    for (; width - column > (TILE_VECTORS - 1) * LANES; column += TILE_VECTORS * LANES) {
+      tile<OPERAND, ROWS, TILE_VECTORS>(row, column, depth);
+    }
+    for (; width - column > LANES; column += 2 * LANES) tile<OPERAND, ROWS, 2>(row, column, depth);
+    if (column < width) tile<OPERAND, ROWS, 1>(row, column, depth);
+  }
+
+  template <Operand OPERAND, int ROWS, int VECTORS>
+  __attribute__((noinline)) void tile(int row, int64_t column, int depth) {
+    const int64_t stride = OPERAND == KEYS ? key_width : KEY_BLOCK;
+    const float* factors = (OPERAND == KEYS ? queries : scores) + row * stride;
+    Floats sums[ROWS][VECTORS] = {};
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < depth; k++) {
+      const float* line = (OPERAND == KEYS ? matrix + k * KEY_BLOCK : values[k]) + column;
+      Floats factor[ROWS];
+      UNROLL for (int r = 0; r < ROWS; r++) factor[r] = splat(factors[r * stride + k]);
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Floats vector = load(line + v * LANES);
+        UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = multiply_add(factor[r], vector, sums[r][v]);
+      }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      float* results = column + (OPERAND == KEYS ? scores + (row + r) * KEY_BLOCK : outputs + (row + r) * value_width);
+      const float scale = OPERAND == KEYS ? layer.scale : fades[row + r];
+      UNROLL for (int v = 0; v < VECTORS; v++, results += LANES) {
+        store(results, OPERAND == KEYS ? sums[r][v] * scale : multiply_add(load(results), splat(scale), sums[r][v]));
+      }
+    }
   }
 };

@@ -30,15 +30,12 @@ struct Product {
     return {inputs + first * depth, weights, scales, bias, outputs + first * features, count, depth, features};
   }
 
+  bool fits_in_a_block() const { return rows * depth * 4 <= BLOCK_BYTES; }
+
   // The panels come in pairs, and each thread has a range of them.
   void run(int64_t first_pair, int64_t last_pair) const {
-    if (rows <= 2) {  // too few sums to keep the multipliers busy, so both panels go together
-      for (int64_t panel = 2 * first_pair; panel < 2 * last_pair; panel += 2) {
-        const char* ahead = (const char*)(weights + panel * depth * PANEL) + 1024;
-        rows == 1 ? tile<1, 2>(0, panel, ahead, STEP) : tile<2, 2>(0, panel, ahead, STEP);
-      }
-      return;
-    }
+    if (rows == 1) return wide_tiles<1, 4>(2 * first_pair, 2 * last_pair);
+    if (rows == 2) return wide_tiles<2, LANES == 16 ? 4 : 2>(2 * first_pair, 2 * last_pair);
     const int64_t most = std::max<int64_t>(BLOCK_BYTES / (4 * depth * TILE_ROWS), 6) * TILE_ROWS;
     const int64_t blocks = (rows + most - 1) / most;
     for (int64_t block = 0; block < blocks; block++) {
@@ -50,7 +47,7 @@ struct Product {
         const char* next = (const char*)(weights + (panel + 1) * depth * PANEL);
         for (int64_t index = 0; index < tiles; index++) {
           const int64_t row = count * index / tiles, height = count * (index + 1) / tiles - row;
-          any_tile<TILE_ROWS>(height, first + row, panel, next + index * STEP * depth / tiles, stride);
+          any_tile<TILE_ROWS>(height, first + row, panel, next + index * STEP * depth / (tiles * STREAMS), stride);
         }
       }
     }
@@ -58,6 +55,11 @@ struct Product {
 
  private:
   static constexpr int64_t STEP = PANEL * sizeof(Stored);  // bytes of a panel for each unit of depth
+  static constexpr int STREAMS = 2;  // memory is fastest when read at several places at once
+
+  static INLINE void prefetch(const char* from) {
+    UNROLL for (int line = 0; line < STEP; line += 64) __builtin_prefetch(from + line, 0, 2);
+  }
 
   static INLINE void unpack(const Stored* from, Floats& left, Floats& right) {
     if constexpr (std::is_same_v<Stored, c10::BFloat16>) {  // the two halves of the panel are interleaved
@@ -70,12 +72,20 @@ struct Product {
     }
   }
 
+  // A row or two have too few sums to keep the multipliers busy, so several panels go together.
+  template <int ROWS, int PANELS>
+  void wide_tiles(int64_t panel, int64_t last) const {
+    for (; panel + PANELS <= last; panel += PANELS) tile<ROWS, PANELS>(0, panel, nullptr, 0);
+    if constexpr (PANELS > 2) wide_tiles<ROWS, 2>(panel, last);
+  }
+
   template <int ROWS>
   void any_tile(int height, int64_t row, int64_t panel, const char* ahead, int64_t stride) const {
     if (height == ROWS) return tile<ROWS, 1>(row, panel, ahead, stride);
     if constexpr (ROWS > 1) any_tile<ROWS - 1>(height, row, panel, ahead, stride);
   }
 
+  // A tile of one panel fetches from `ahead` on, in each quarter of that panel. A wider one fetches its own panels.
   template <int ROWS, int PANELS>
   __attribute__((noinline)) void tile(int64_t row, int64_t panel, const char* ahead, int64_t stride) const {
     Floats sums[ROWS][2 * PANELS] = {};
@@ -83,19 +93,29 @@ struct Product {
     const float* input[ROWS];
     UNROLL for (int r = 0; r < ROWS; r++) input[r] = inputs + (input_rows ? input_rows[row + r] : row + r) * length;
     const Stored* weight = weights + panel * length * PANEL;
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < length; k++, ahead += stride) {
+    auto add = [&](int64_t k) __attribute__((always_inline)) {
       UNROLL for (int p = 0; p < PANELS; p++) {
-        UNROLL for (int line = 0; line < STEP; line += 64) __builtin_prefetch(ahead + p * length * STEP + line, 0, 2);
+        const Stored* from = weight + (p * length + k) * PANEL;
+        if constexpr (PANELS > 1) prefetch((const char*)from + 512);
         Floats left, right;
-        unpack(weight + (p * length + k) * PANEL, left, right);
+        unpack(from, left, right);
         UNROLL for (int r = 0; r < ROWS; r++) {
           const float value = input[r][k];
           sums[r][2 * p] += value * left;
           sums[r][2 * p + 1] += value * right;
         }
       }
+    };
+    int64_t k = 0;
+    if constexpr (PANELS == 1) {
+      for (; k + STREAMS <= length; k += STREAMS, ahead += stride) {
+        UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+          prefetch(ahead + stream * (length * STEP / STREAMS));
+          add(k + stream);
+        }
+      }
     }
+    for (; k < length; k++) add(k);
     UNROLL for (int r = 0; r < ROWS; r++) {
       UNROLL for (int v = 0; v < 2 * PANELS; v++) store(row + r, panel * PANEL + v * LANES, sums[r][v]);
     }

@@ -7,13 +7,14 @@
 #include <vector>
 
 #include "attention.h"
-#include "team.h"
 #include "linear.h"
 #include "lora.h"
 #include "quantile.h"
 #include "quantized.h"
+#include "read_ahead.h"
 #include "recurrent.h"
 #include "step.h"
+#include "team.h"
 
 namespace {
 
@@ -69,15 +70,21 @@ Tensor multiply(const Tensor& given, const Tensor& weights, Optional scales, Opt
   at::DimVector shape(inputs.sizes());
   shape.back() = features;
   Tensor outputs = at::empty(shape, inputs.options());
+  ReadAhead::begin_layer(weights);
   with_stored(weights, [&]<typename Stored>(const Stored* stored) {
     const Product<Stored, GELU> product{
         numbers(inputs), stored, numbers(scales), numbers(bias), outputs.data_ptr<float>(),
         inputs.numel() / depth, depth, features};
-    if (const int threads = at::get_num_threads(); product.rows >= ROWS_FOR_A_THREAD * threads) {
+    const int threads = at::get_num_threads();
+    if (product.rows >= ROWS_FOR_A_THREAD * threads) {
       return ThreadTeam::share(threads, [&](int part) { product.share_of_rows(part, threads).run(0, pairs); });
     }
-    const int parts = product.rows ? std::min<int64_t>(at::get_num_threads(), pairs) : 0;
-    ThreadTeam::share(parts, [&](int part) { product.run(pairs * part / parts, pairs * (part + 1) / parts); });
+    // Small tasks let a thread that has read ahead take more of them. With many rows, each would read the inputs again.
+    const int64_t threads_share = (pairs + threads - 1) / threads;
+    const int64_t size = std::min(threads_share, product.rows <= 2 ? 2 : product.fits_in_a_block() ? 1 : pairs);
+    ThreadTeam::share(product.rows ? (pairs + size - 1) / size : 0, [&](int task) {
+      product.run(task * size, std::min((task + 1) * size, pairs));
+    });
   });
   return outputs;
 }
@@ -86,6 +93,22 @@ Tensor linear(const Tensor& given, const Tensor& weights, Optional scales, Optio
               Optional adapters, Optional table, int64_t column) {
   const Tensor inputs = given.contiguous(), outputs = multiply<false>(inputs, weights, scales, bias, features);
   if (adapters) add_updates(outputs, inputs, *adapters, *table, column, weights.size(1));
+  return outputs;
+}
+
+Tensor gelu_tanh(const Tensor& given) {
+  constexpr int64_t PART = 1 << 14;
+  const Tensor inputs = given.contiguous();
+  Tensor outputs = at::empty(inputs.sizes(), inputs.options());
+  const float* from = numbers(inputs);
+  float* to = outputs.data_ptr<float>();
+  const int64_t count = inputs.numel();
+  ThreadTeam::share((count + PART - 1) / PART, [=](int part) {
+    const int64_t end = std::min((part + 1) * PART, count);
+    int64_t at = part * PART;
+    for (; at + LANES <= end; at += LANES) store(to + at, gelu_by_tanh(load(from + at)));
+    for (; at < end; at++) to[at] = gelu_by_tanh(splat(from[at]))[0];
+  });
   return outputs;
 }
 
@@ -186,7 +209,7 @@ Tensor grouped_linear(const Tensor& given, const Tensor& weights, Optional bias,
 Tensor dense_rows(const Tensor& tensor) { return tensor.stride(-1) == 1 ? tensor : tensor.contiguous(); }
 
 Heads heads_of(const Tensor& tensor) {
-  TORCH_CHECK(tensor.stride(-1) == 1 && tensor.size(-1) <= WIDEST_HEAD && tensor.size(-1) % SUMS == 0,
+  TORCH_CHECK(tensor.stride(-1) == 1 && tensor.size(-1) <= WIDEST_HEAD && tensor.size(-1) % HEAD_MULTIPLE == 0,
               "the kernel has no form for heads of width ", tensor.size(-1));
   return {tensor.data_ptr<float>(), tensor.stride(0), tensor.stride(1), tensor.stride(-2), tensor.size(-1)};
 }
@@ -209,18 +232,20 @@ Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor&
   if (keys) attention.store(heads_of(dense_rows(*keys)), attention.keys, chunks, key_heads);
   if (values) attention.store(heads_of(dense_rows(*values)), attention.values, chunks, key_heads);
 
+  // Larger tasks copy the keys less often, but there should be two for each thread.
+  const int even_share = queries.size(0) * queries.size(1) / (2 * at::get_num_threads());
+  const int room = std::min<int>(TASK_ROWS, TASK_FLOATS / (std::max(queries.size(2), value_width) + LANES));
+  const int most = std::max(std::min(even_share, room) / FEW_ROWS, 1) * FEW_ROWS;
   std::vector<Rows> tasks;
   for (int head = 0; head < key_heads; head++) {  // sequences that share a prefix then find its keys in the cache
     for (int chunk = 0; chunk < chunks; chunk++) {
       const int rows = (attention.query_starts[chunk + 1] - attention.query_starts[chunk]) * attention.group;
-      for (int first = 0; first < rows; first += 2 * LANES) {
-        tasks.push_back({chunk, head, first, std::min(2 * LANES, rows - first)});
+      for (int end = rows; end > 0; end -= most) {  // the last tokens see the most keys, so they go first
+        tasks.push_back({chunk, head, std::max(end - most, 0), std::min(end, most)});
       }
     }
   }
-  ThreadTeam::share(tasks.size(), [&](int index) {
-    tasks[index].count > LANES ? attention.run<2>(tasks[index]) : attention.run<1>(tasks[index]);
-  });
+  ThreadTeam::share(tasks.size(), [&](int index) { AttentionTask(attention, tasks[index]).run(); });
   return outputs;
 }
 
@@ -283,6 +308,7 @@ TORCH_LIBRARY(modelyard, library) {
       "linear(Tensor inputs, Tensor weights, Tensor? scales, Tensor? bias, int features, Tensor? adapters=None, "
       "Tensor? table=None, int column=0) -> Tensor");
   library.def("linear_gelu(Tensor inputs, Tensor weights, Tensor? scales, Tensor? bias, int features) -> Tensor");
+  library.def("gelu_tanh(Tensor inputs) -> Tensor");
   library.def(
       "quantized_linear(Tensor inputs, Tensor? rounded, Tensor stored, Tensor scales, Tensor? offsets, "
       "Tensor? codebook, Tensor? order, Tensor? bias, int bits, int depth, int features, Tensor? adapters=None, "
@@ -308,6 +334,7 @@ TORCH_LIBRARY(modelyard, library) {
 TORCH_LIBRARY_IMPL(modelyard, CPU, library) {
   library.impl("linear", linear);
   library.impl("linear_gelu", multiply<true>);
+  library.impl("gelu_tanh", gelu_tanh);
   library.impl("quantized_linear", quantized_linear);
   library.impl("with_updates", with_updates);
   library.impl("grouped_linear", grouped_linear);

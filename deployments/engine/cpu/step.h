@@ -4,6 +4,7 @@
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/custom_class.h>
 
+#include "read_ahead.h"
 #include "team.h"
 
 struct CompiledStep : torch::CustomClassHolder {
@@ -12,6 +13,7 @@ struct CompiledStep : torch::CustomClassHolder {
 
   torch::inductor::AOTIModelPackageLoader loader;
   std::vector<at::Tensor> fixed;
+  ReadAhead read_ahead;
 
   CompiledStep(const std::string& package, std::vector<at::Tensor> fixed)
       : loader(package, "model", /*run_single_threaded=*/true), fixed(std::move(fixed)) {}
@@ -20,7 +22,14 @@ struct CompiledStep : torch::CustomClassHolder {
     inputs.insert(inputs.end(), fixed.begin(), fixed.end());
     at::Tensor logits;
     auto work = [&] { logits = loader.boxed_run(std::move(inputs)).at(0); };
-    tokens <= FEW_TOKENS ? ThreadTeam::lead(work) : work();
+    if (tokens > FEW_TOKENS) {
+      work();
+    } else {
+      const ReadAhead::Scope scope(read_ahead);
+      ThreadTeam::lead(work, [this, cursor = ReadAhead::Cursor()](int thread, int threads) mutable {
+        return read_ahead.advance(cursor, thread, threads);
+      });
+    }
     return logits;
   }
 };

@@ -8,7 +8,9 @@
 #include <immintrin.h>
 #endif
 
-#if defined(__AVX512F__)
+#if defined(GENERIC_LANES)  // lets a test run the form for any width, on a processor without such vectors
+constexpr int LANES = GENERIC_LANES;
+#elif defined(__AVX512F__)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -29,42 +31,87 @@ INLINE Vector load(const void* from) {
   return vector;
 }
 
-// These two touch at most `count` floats of memory.
-INLINE Floats load_first(const float* from, int count) {
-  if (count >= LANES) return load(from);
-  Floats vector = {};
-  std::memcpy(&vector, from, count * sizeof(float));
-  return vector;
-}
+INLINE void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
 
-INLINE void store_first(float* to, Floats vector, int count) {
-  count >= LANES ? std::memcpy(to, &vector, sizeof vector) : std::memcpy(to, &vector, count * sizeof(float));
-}
+// Brings the memory into the processor's caches.
+INLINE void touch(const void* at) { (void)*(const volatile char*)at; }
 
-// Takes lanes from the two in turn, beginning with lane FIRST of each.
-template <int FIRST, int... LANE>
-INLINE Floats interleave(Floats left, Floats right, std::integer_sequence<int, LANE...>) {
+constexpr auto EACH_LANE = std::make_integer_sequence<int, LANES>();
+
+// Lanes are numbered through `left` and on through `right`.
+template <int... LANE>
+INLINE Floats shuffle(Floats left, Floats right) {
 #if defined(__clang__)
-  return __builtin_shufflevector(left, right, (FIRST + LANE / 2 + LANE % 2 * LANES)...);
+  return __builtin_shufflevector(left, right, LANE...);
 #else
-  return __builtin_shuffle(left, right, Integers{(FIRST + LANE / 2 + LANE % 2 * LANES)...});
+  return __builtin_shuffle(left, right, Integers{LANE...});
 #endif
 }
 
-// Interleaving the upper rows with the lower ones, log2(LANES) times over, transposes a square.
-INLINE void transpose(Floats (&rows)[LANES]) {
-  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
-  UNROLL for (int round = 1; round < LANES; round *= 2) {
-    Floats mixed[LANES];
-    UNROLL for (int i = 0; i < LANES / 2; i++) {
-      mixed[2 * i] = interleave<0>(rows[i], rows[i + LANES / 2], lanes);
-      mixed[2 * i + 1] = interleave<LANES / 2>(rows[i], rows[i + LANES / 2], lanes);
-    }
-    UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+// Within each quad (four lanes), takes lanes from the two in turn, beginning with lane FIRST of the quad.
+template <int FIRST, int... LANE>
+INLINE Floats interleave(Floats left, Floats right, std::integer_sequence<int, LANE...>) {
+  return shuffle<(LANE / 4 * 4 + FIRST + LANE % 4 / 2 + LANE % 2 * LANES)...>(left, right);
+}
+
+// One quad from each of rows[0], rows[4], rows[8] and so on.
+INLINE Floats load_quads(const float* const* rows, int column) {
+#if defined(__AVX512F__)
+  __m512 quads = _mm512_castps128_ps512(_mm_loadu_ps(rows[0] + column));
+  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(rows[4] + column), 1);
+  quads = _mm512_insertf32x4(quads, _mm_loadu_ps(rows[8] + column), 2);
+  return _mm512_insertf32x4(quads, _mm_loadu_ps(rows[12] + column), 3);
+#elif defined(__AVX2__)
+  return _mm256_loadu2_m128(rows[4] + column, rows[0] + column);
+#else
+  Floats quads;
+  UNROLL for (int lane = 0; lane < LANES; lane += 4) std::memcpy((float*)&quads + lane, rows[lane] + column, 16);
+  return quads;
+#endif
+}
+
+// Four columns of LANES rows, each as a vector. Shuffles that stay within a quad are the cheap ones.
+INLINE void load_columns(const float* const* rows, int first, Floats (&columns)[4]) {
+  Floats quads[4], mixed[4];
+  UNROLL for (int i = 0; i < 4; i++) quads[i] = load_quads(rows + i, first);
+  UNROLL for (int i = 0; i < 2; i++) {
+    mixed[2 * i] = interleave<0>(quads[i], quads[i + 2], EACH_LANE);
+    mixed[2 * i + 1] = interleave<2>(quads[i], quads[i + 2], EACH_LANE);
+  }
+  UNROLL for (int i = 0; i < 2; i++) {
+    columns[2 * i] = interleave<0>(mixed[i], mixed[i + 2], EACH_LANE);
+    columns[2 * i + 1] = interleave<2>(mixed[i], mixed[i + 2], EACH_LANE);
   }
 }
 
+// Left to itself, GCC fuses some of these and not others, and so would round a row by the tile that it falls in.
+INLINE Floats multiply_add(Floats left, Floats right, Floats sum) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(left, right, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(left, right, sum);
+#else
+  return left * right + sum;
+#endif
+}
+
+INLINE Floats larger(Floats left, Floats right) { return left > right ? left : right; }
+
+template <int SPAN, int... LANE>
+INLINE float largest_lane(Floats vector, std::integer_sequence<int, LANE...> lanes) {
+  if constexpr (SPAN == 0) return vector[0];
+  else return largest_lane<SPAN / 2>(larger(vector, shuffle<(LANE ^ SPAN)...>(vector, vector)), lanes);
+}
+
+INLINE float largest_lane(Floats vector) { return largest_lane<LANES / 2>(vector, EACH_LANE); }
+
 INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Floats widen_each(const auto* from) {
+  Floats vector;
+  UNROLL for (int lane = 0; lane < LANES; lane++) vector[lane] = float(from[lane]);
+  return vector;
+}
 
 INLINE Floats widen(const int8_t* from) {
 #if defined(__AVX512F__)
@@ -72,7 +119,7 @@ INLINE Floats widen(const int8_t* from) {
 #elif defined(__AVX2__)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
 #else
-  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+  return widen_each(from);
 #endif
 }
 
@@ -82,7 +129,7 @@ INLINE Floats widen(const c10::Half* from) {
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
 #else
-  return Floats{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+  return widen_each(from);
 #endif
 }
 
@@ -122,4 +169,11 @@ INLINE Floats hyperbolic_tangent(Floats x) {
   Floats decay = exponential(x < 0.f ? 2.f * x : -2.f * x);
   Floats size = (1.f - decay) / (1.f + decay);
   return x < 0.f ? -size : size;
+}
+
+// The approximation of GELU that is defined by tanh, as x / (1 + e to the -2u) where tanh would take u.
+INLINE Floats gelu_by_tanh(Floats x) {
+  const Floats twice = x * (1.5957691216f + 1.5957691216f * 0.044715f * x * x);
+  const Floats decay = exponential(twice < 0.f ? twice : -twice);
+  return (x < 0.f ? x * decay : x) / (1.f + decay);
 }
