@@ -9,6 +9,10 @@ _WIDEST_HEAD = 1024  # WIDEST_HEAD in attention.h
 _STATE_MULTIPLE = 16  # the widest vector
 
 
+def has_form_for(head_width: int) -> bool:
+    return head_width % 8 == 0 and head_width <= _WIDEST_HEAD
+
+
 class NativeAttention(AttentionBackend):
     description = "the attention kernel"
 
@@ -16,7 +20,7 @@ class NativeAttention(AttentionBackend):
     def unsupported(cls, spec: CacheSpec) -> str | None:
         for each in spec.attention.values():
             for width in (each.key_width, each.value_width):
-                if width % 8 or width > _WIDEST_HEAD:
+                if not has_form_for(width):
                     return f"it has no form for heads of width {width}"
         for state in spec.delta_states.values():
             if state.shape[-1] % _STATE_MULTIPLE:

@@ -9,6 +9,7 @@ import torch
 from deployments.engine.attention.native import NativeAttention
 from deployments.engine.cpu.builds import Builder
 from deployments.engine.cpu.compiled import CompiledExecutor, StepSignature, build_step
+from deployments.engine.cpu.encoders import tune_encoder
 from deployments.engine.cpu.kernels import build_kernels, load_kernels
 from deployments.engine.cpu.lora import NativeLora
 from deployments.engine.cpu.packing import pack_module, packable_names
@@ -33,6 +34,10 @@ def tune_for_cpu(tuner: Tuner, unsaved: CachedWeights | None = None) -> bool:
     if unsaved:
         unsaved.record_packed()
     return_memory()  # that the old weights took
+    try:
+        tuner.between_steps(lambda: tune_encoder(runner.architecture))
+    except ArithmeticError as error:
+        tuner.warn(f"serving without the encoder's kernels: {error}")
     try:
         if not tuner.adopt_backend("cpu_kernels", NativeAttention, NativeLora):
             return False
