@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._inductor.lowering import make_fallback
 from torch.export import Dim
 
 from deployments.engine.attention.native import NativeAttention
@@ -84,6 +85,8 @@ def compile_step(signature: StepSignature, target: str) -> None:
     )
     if any(bounds.lower > 2 or bounds.upper < 2**31 for bounds in program.range_constraints.values()):
         raise ValueError("the model's code depends on the size of the step")
+    for operator in (torch.ops.aten.cos.default, torch.ops.aten.sin.default):
+        make_fallback(operator, warn=False)  # or the rotary embedding's would be computed anew for each layer and head
     torch._inductor.aoti_compile_and_package(program, package_path=target, inductor_configs=dict(_OPTIONS))
 
 
