@@ -3,10 +3,11 @@
 import argparse
 import time
 
-from benchmarks import adapters, comparisons, embeddings, extras, quantized
+from benchmarks import adapters, comparisons, embeddings, extras, quantized, speculation
 
 USUAL = {
     "causal": comparisons.causal,
+    "speculation": speculation.speculation,
     "photos": comparisons.photos,
     "seq2seq": comparisons.seq2seq,
 }
@@ -18,6 +19,7 @@ ON_REQUEST = {
     "start": extras.start,
     "long": extras.long_prompts,
     "large": extras.large_model,
+    "draft": speculation.draft_model,
     "int8": extras.int8,
     "four_bit": quantized.four_bit,
 }

@@ -69,7 +69,7 @@ def send(url: str, body: Body) -> Reply:
                     arrivals.append(time.perf_counter() - started)
         pieces = pieces or [json.load(response)]
     usage = pieces[-1]["usage"]
-    if usage["completion_tokens"] != body["max_tokens"]:
+    if body["ignore_eos"] and usage["completion_tokens"] != body["max_tokens"]:
         raise RuntimeError(f"asked for {body['max_tokens']} tokens, got {usage['completion_tokens']}")
     choices = [choice for piece in pieces for choice in piece["choices"]]
     text = "".join(choice["message"]["content"] if "message" in choice else choice["text"] for choice in choices)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -43,19 +43,26 @@ class Served:
         return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
 
-@contextmanager
-def modelyard(family: str, source: str, env: dict[str, str] | None = None, **settings: Any) -> Iterator[Served]:
-    """The real `serve run` once the step is compiled. `speculation` is off unless `settings` have it."""
+def modelyard(
+    family: str, source: str, env: dict[str, str] | None = None, **settings: Any
+) -> AbstractContextManager[Served]:
+    """With one model. `speculation` is off unless `settings` have it."""
     if FAMILIES[family].interface == "generate":
         settings.setdefault("speculation", "off")  # the workloads' text repeats itself, which would flatter it
-    args = {"device": "cpu", "models": {"model": {"family": family, "source": source, **settings}}}
+    return modelyard_with({"model": {"family": family, "source": source, **settings}}, env)
+
+
+@contextmanager
+def modelyard_with(models: dict[str, dict[str, Any]], env: dict[str, str] | None = None) -> Iterator[Served]:
+    """The real `serve run` once every step is compiled. One of the models must be called `model`."""
     begun = time.monotonic()
-    with running_server(args, env, compile=None) as server:
+    with running_server({"device": "cpu", "models": models}, env, compile=None) as server:
         ready = time.monotonic() - begun
-        while server.info("model")["compiled"] == "pending" and time.monotonic() - begun < _COMPILE_SECONDS:
-            time.sleep(2)
-        if server.info("model")["compiled"] != "ready":
-            raise RuntimeError(f"the step was not compiled:\n{server.log[-4000:]}")
+        for name in models:
+            while server.info(name)["compiled"] == "pending" and time.monotonic() - begun < _COMPILE_SECONDS:
+                time.sleep(2)
+            if server.info(name)["compiled"] != "ready":
+                raise RuntimeError(f"the step was not compiled:\n{server.log[-4000:]}")
         yield Served(server.url, server.replicas("model")[0].pid, server.pid, ready, time.monotonic() - begun)
 
 

@@ -22,10 +22,10 @@ class Workload:
     clients: int
     make: Callable[[random.Random], list[Body]]
     decoding: Body = field(default_factory=lambda: {"temperature": 0})
+    ignore_eos: bool = True  # every request then gives exactly its `max_tokens`, so that all servers do the same work
 
     def bodies(self, seed: int) -> list[Body]:
-        """Every request gives exactly its `max_tokens`, so that all servers do the same work."""
-        return [body | self.decoding | {"ignore_eos": True} for body in self.make(random.Random(seed))]
+        return [body | self.decoding | {"ignore_eos": self.ignore_eos} for body in self.make(random.Random(seed))]
 
     def first(self, requests: int) -> "Workload":
         return replace(self, make=lambda rng: self.make(rng)[:requests])
