@@ -250,7 +250,7 @@ class AttentionTask {
       Floats factor[ROWS];
       UNROLL for (int r = 0; r < ROWS; r++) factor[r] = splat(factors[r * stride + k]);
       UNROLL for (int v = 0; v < VECTORS; v++) {
-        const Floats vector = load(line + v * LANES);
+        const Floats vector = in_register(load(line + v * LANES));
         UNROLL for (int r = 0; r < ROWS; r++) sums[r][v] = multiply_add(factor[r], vector, sums[r][v]);
       }
     }

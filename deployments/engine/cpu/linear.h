@@ -47,7 +47,7 @@ struct Product {
         const char* next = (const char*)(weights + (panel + 1) * depth * PANEL);
         for (int64_t index = 0; index < tiles; index++) {
           const int64_t row = count * index / tiles, height = count * (index + 1) / tiles - row;
-          any_tile<TILE_ROWS>(height, first + row, panel, next + index * STEP * depth / (tiles * STREAMS), stride);
+          any_tile<TILE_ROWS>(height, first + row, panel, next + index * STEP * depth / tiles, stride);
         }
       }
     }
@@ -55,7 +55,6 @@ struct Product {
 
  private:
   static constexpr int64_t STEP = PANEL * sizeof(Stored);  // bytes of a panel for each unit of depth
-  static constexpr int STREAMS = 2;  // memory is fastest when read at several places at once
 
   static INLINE void prefetch(const char* from) {
     UNROLL for (int line = 0; line < STEP; line += 64) __builtin_prefetch(from + line, 0, 2);
@@ -67,8 +66,8 @@ struct Product {
       left = (Floats)(pairs << 16);
       right = (Floats)(pairs & ~0xffff);
     } else {
-      left = widen(from);
-      right = widen(from + LANES);
+      left = in_register(widen(from));
+      right = in_register(widen(from + LANES));
     }
   }
 
@@ -85,7 +84,7 @@ struct Product {
     if constexpr (ROWS > 1) any_tile<ROWS - 1>(height, row, panel, ahead, stride);
   }
 
-  // A tile of one panel fetches from `ahead` on, in each quarter of that panel. A wider one fetches its own panels.
+  // A tile of one panel fetches `stride` bytes from `ahead` on for each unit of depth. A wider one fetches its own.
   template <int ROWS, int PANELS>
   __attribute__((noinline)) void tile(int64_t row, int64_t panel, const char* ahead, int64_t stride) const {
     Floats sums[ROWS][2 * PANELS] = {};
@@ -107,15 +106,19 @@ struct Product {
       }
     };
     int64_t k = 0;
-    if constexpr (PANELS == 1) {
-      for (; k + STREAMS <= length; k += STREAMS, ahead += stride) {
-        UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-          prefetch(ahead + stream * (length * STEP / STREAMS));
-          add(k + stream);
-        }
+    if (PANELS == 1 && rows <= ROWS && ROWS <= 4) {  // bound by memory, which is faster when read at two places
+      for (; k + 2 <= length; k += 2, ahead += STEP) {
+        prefetch(ahead);
+        add(k);
+        prefetch(ahead + length / 2 * STEP);
+        add(k + 1);
       }
     }
-    for (; k < length; k++) add(k);
+#pragma GCC unroll 2
+    for (; k < length; k++, ahead += stride) {
+      if constexpr (PANELS == 1) prefetch(ahead);
+      add(k);
+    }
     UNROLL for (int r = 0; r < ROWS; r++) {
       UNROLL for (int v = 0; v < 2 * PANELS; v++) store(row + r, panel * PANEL + v * LANES, sums[r][v]);
     }

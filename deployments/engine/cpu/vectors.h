@@ -84,6 +84,14 @@ INLINE void load_columns(const float* const* rows, int first, Floats (&columns)[
   }
 }
 
+// Keeps GCC from loading the vector again for each use, which can cost a tile a third of its speed.
+INLINE Floats in_register(Floats vector) {
+#if defined(__AVX2__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // Left to itself, GCC fuses some of these and not others, and so would round a row by the tile that it falls in.
 INLINE Floats multiply_add(Floats left, Floats right, Floats sum) {
 #if defined(__AVX512F__)
