@@ -1,6 +1,8 @@
 """Whole models on the tuned CPU path."""
 
 import asyncio
+import os
+import sys
 import threading
 
 import psutil
@@ -96,6 +98,13 @@ async def test_closing_a_replica_ends_its_compiler_and_what_that_started(llama, 
     for each in survivors:
         each.kill()
     assert not survivors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_compiler_gives_way_but_is_not_left_to_idle_cores(tmp_path):
+    script = f"sleep 0.2; echo $(nice) $(cut -d' ' -f41 /proc/self/stat) > {tmp_path}/priority"
+    Builder(threading.Event()).run(["sh", "-c", script], nice=True)
+    assert (tmp_path / "priority").read_text().split() == [str(min(os.nice(0) + 4, 19)), str(os.SCHED_OTHER)]
 
 
 @pytest.mark.slow

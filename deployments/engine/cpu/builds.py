@@ -4,7 +4,6 @@ import os
 import platform
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from filelock import Timeout
 from deployments.engine.cpu import disk_cache
 
 _POLL_SECONDS = 0.2
+_NICENESS = 4  # more than the replica's, which on Linux leaves it 30% of a core that the two share
 
 
 class BuildFailed(Exception):
@@ -43,8 +43,8 @@ class Builder:
                 return disk_cache.find(key, name) or disk_cache.add(key, name, build)
         return found
 
-    def run(self, command: list[str], environment: dict[str, str] | None = None, *, idle: bool = False) -> None:
-        """With `idle` it gives way to all else. Niceness would not do: Ray's workers already have 15 of its 19."""
+    def run(self, command: list[str], environment: dict[str, str] | None = None, *, nice: bool = False) -> None:
+        """With `nice` it gives way to the replica's threads, but a busy replica cannot starve it."""
         with tempfile.TemporaryFile() as log:
             process = psutil.Popen(
                 command,
@@ -53,9 +53,9 @@ class Builder:
                 stdout=log,
                 stderr=log,
             )
-            if idle and sys.platform == "linux":
-                with suppress(OSError):
-                    os.sched_setscheduler(process.pid, os.SCHED_IDLE, os.sched_param(0))
+            if nice:
+                with suppress(psutil.Error):
+                    process.nice(min(process.nice() + _NICENESS, 19))
             while process.poll() is None and not self._stopped.wait(_POLL_SECONDS):
                 pass
             if process.poll() is None:

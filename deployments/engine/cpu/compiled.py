@@ -73,7 +73,7 @@ def build_step(builder: Builder, signature: StepSignature, library: Path) -> Pat
             "CUDA_VISIBLE_DEVICES": "",
         }
         command = [sys.executable, "-m", "deployments.engine.cpu.tracing", str(plan), str(library), str(target)]
-        builder.run(command, environment, idle=True)
+        builder.run(command, environment, nice=True)
 
     return builder.cached("step.pt2", signature.cache_key(), build)
 
