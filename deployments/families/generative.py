@@ -36,11 +36,13 @@ class GenerativeModel(Family):
             raise ValueError("'auto_truncate' is for embedding models and classifiers; see `compat.truncate`")
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
+        from deployments.loading.imports import import_transformers
         from deployments.serving.memory import ModelMemoryReturn, lasting_imports
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "Worker":
             with lasting_imports():
+                import_transformers(release.settings, on_gpu=bool(release.placement.gpus))
                 from deployments.worker.worker import Worker
 
             device = choose_device(release)

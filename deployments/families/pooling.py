@@ -35,11 +35,13 @@ class PoolingModel(Family):
             raise ValueError(f"'{key}' would have no effect on the {cls.name} family, which generates no text{advice}")
 
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
+        from deployments.loading.imports import import_transformers
         from deployments.serving.memory import ModelMemoryReturn, lasting_imports
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
         def load() -> "PoolingWorker":
             with lasting_imports():
+                import_transformers(release.settings, on_gpu=bool(release.placement.gpus))
                 from deployments.worker.pooling import PoolingWorker
 
             device = choose_device(release)

@@ -5,7 +5,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer, TokenizersBackend
+import transformers
+from transformers import AutoTokenizer, TokenizersBackend
 
 from deployments.config import ModelSettings
 from deployments.loading.configs import is_native
@@ -88,7 +89,8 @@ def load_processor(settings: ModelSettings) -> Any:
     remote = settings.trust_remote_code and not is_native(folder)
     overrides = {"tokenizer": load_tokenizer(settings)} if settings.tokenizer else {}
     with explaining("the processor"):
-        processor = AutoProcessor.from_pretrained(folder, trust_remote_code=remote, **overrides)
+        # Named only here, since its import brings in torchvision.
+        processor = transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=remote, **overrides)
         _configure(processor, settings.processor)
     return processor
 

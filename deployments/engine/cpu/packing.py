@@ -12,7 +12,7 @@ from deployments.engine.cpu.quantized import pack_quantized
 from deployments.engine.layers import HeadwiseLinear
 from deployments.loading.lora.mixtures import ExpertProjection, projections, run_experts
 from deployments.loading.quantized.codes import narrowest
-from deployments.loading.quantized.layers import LINEAR_TYPES, QuantizedLinear
+from deployments.loading.quantized.layers import LINEAR_TYPES, QuantizedLinear, matrix_of
 
 _IMPLEMENTATION = "modelyard"
 
@@ -28,13 +28,29 @@ def pack_module(model: torch.nn.Module, name: str) -> None:
     """On a model without weights (on the meta device) it builds the same modules, which is what the compiler needs."""
     module = model.get_submodule(name)
     if _is_experts(module):
-        _pack_experts(module)
+        plain = module.up_projection, module.down_projection
+        _give_projections(module, *(pack_groups(each.matrices, each.biases) for each in plain))
     elif isinstance(module, torch.nn.Embedding):
         _pack_embedding(model, module)
     elif isinstance(module, QuantizedLinear):
         model.set_submodule(name, pack_quantized(module))
     else:
         model.set_submodule(name, pack_groups(module.weight) if isinstance(module, HeadwiseLinear) else pack(module))
+
+
+def restore_module(model: torch.nn.Module, name: str, tensors: dict[str, torch.Tensor]) -> None:
+    """Gives a module the form that `pack_module` once did, with its `stored` among the tensors."""
+    module: Any = model.get_submodule(name)
+    if _is_experts(module):
+        packed = [
+            PackedGroupedLinear(tensors[f"{name}.{part}.stored"], None, getattr(module, part).out_features)
+            for part in ("up_projection", "down_projection")
+        ]
+        _give_projections(module, *packed)
+    elif isinstance(module, torch.nn.Embedding):
+        model.set_submodule(name, PackedEmbedding(tensors[f"{name}.stored"], module.padding_idx))
+    else:
+        model.set_submodule(name, PackedLinear(tensors[f"{name}.stored"], None, None, matrix_of(module)))
 
 
 def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -76,11 +92,10 @@ def _is_experts(module: Any) -> bool:
     return isinstance(layer, ExpertProjection) and layer.matrices.dtype == torch.float32
 
 
-def _pack_experts(experts: Any) -> None:
-    plain = experts.up_projection, experts.down_projection
-    experts.up_projection, experts.down_projection = [pack_groups(each.matrices, each.biases) for each in plain]
-    for each in plain:
+def _give_projections(experts: Any, *packed: PackedGroupedLinear) -> None:
+    for each in (experts.up_projection, experts.down_projection):
         delattr(experts, each.parameter)
+    experts.up_projection, experts.down_projection = packed
     experts.config = copy.copy(experts.config)  # the layers share their config, and the others are not packed yet
     experts.config._experts_implementation_internal = _IMPLEMENTATION
 

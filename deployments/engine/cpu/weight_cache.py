@@ -1,6 +1,6 @@
 """Keeps a model's packed weights in a file, which its replicas map, and so share.
 
-A start that finds the file reads no checkpoint. It builds the model without weights, packs that, and gives each
+A start that finds the file reads no checkpoint. It builds the model without filling in its weights, and gives each
 parameter and buffer its part of the file.
 """
 
@@ -21,7 +21,7 @@ from deployments.config import ModelSettings
 from deployments.engine.cpu import disk_cache, embedding, linear, packing
 from deployments.engine.cpu.builds import Builder, BuildFailed, cache_key
 from deployments.engine.cpu.kernels import build_kernels, load_kernels
-from deployments.engine.cpu.packing import named_tensors, pack_module, packable_names
+from deployments.engine.cpu.packing import named_tensors, packable_names, restore_module
 from deployments.loading.checkpoint import Checkpoint
 from deployments.loading.lora.layers import LayerRef
 
@@ -110,10 +110,11 @@ def _map(path: Path) -> dict[str, Any]:
 
 
 def _build_model(model_class: Any, config: Any, generation_config: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    with torch.device("meta"), no_init_weights():
+    # Weights that are never written take no memory. The meta device would do too, but it imports torch's compiler.
+    with no_init_weights():
         model = model_class._from_config(config, dtype=torch.float32)
     for name in packable_names(model):
-        pack_module(model, name)
+        restore_module(model, name, tensors)
     for name, tensor in tensors.items():
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, tensor)

@@ -19,15 +19,12 @@ class Projection(torch.nn.Module):
         super().__init__()
         self.parameter = parameter  # its name in the owner
         self.in_features, self.out_features = in_features, out_features
+        self.device = getattr(owner, parameter).device
         self._owner = weakref.ref(owner)
 
     @property
     def owner(self) -> Any:
         return self._owner()
-
-    @property
-    def device(self) -> torch.device:
-        return getattr(self.owner, self.parameter).device
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
