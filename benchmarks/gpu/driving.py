@@ -34,7 +34,7 @@ def architecture_of(model: Any, family: str, cache_bytes: int = 0) -> Architectu
 
 def start_engine(model: Any, family: str, gpu: Gpu, **stated: Any) -> BatchedEngine:
     """As a replica does, with these settings. The sampler sees all of the model's vocabulary."""
-    settings = ModelSettings(family=family, source="random", **stated)
+    settings = ModelSettings(family=family, source="random", speculation="off", **stated)
     architecture = architecture_of(model, family, int(settings.media_cache_mb * MEGABYTE))
     context = context_length(model, settings.max_context)
     return start_batched_engine(architecture, settings, context, architecture.config.vocab_size, gpu)

@@ -15,13 +15,13 @@ from deployments.engine.cuda.memory import MEASURED_PROMPT, plan_memory
 from deployments.engine.cuda.setup import GpuSetup
 from deployments.engine.failures import Unbatchable
 from deployments.engine.kv_cache.allocator import PageAllocator
-from deployments.engine.kv_cache.sizing import Spare, cache_tokens, num_snapshots, remembered_tokens
+from deployments.engine.kv_cache.sizing import Spare, cache_tokens, num_backups, num_snapshots, remembered_tokens
 from deployments.engine.kv_cache.storage import CacheSpec, KVCache
 from deployments.engine.runner import ModelRunner
 from deployments.engine.sampling.sampler import Sampler
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.self_check import RESERVED_SLOTS, SelfCheck
-from deployments.engine.speculation.setup import build_speculator, num_backup_slots
+from deployments.engine.speculation.setup import build_speculator
 from deployments.protocol.errors import LoadFailed
 
 _PAGE_SIZE = 16
@@ -64,7 +64,8 @@ def start_batched_engine(
             budget, spare = memory.step_tokens, memory.spare
 
         snapshots = range(num_slots, num_slots + num_snapshots(spec, settings.max_batch, spare))
-        backups = range(snapshots.stop, snapshots.stop + num_backup_slots(spec, settings))
+        speculates = settings.speculation != "off"
+        backups = range(snapshots.stop, snapshots.stop + speculates * num_backups(spec, settings.max_batch, spare))
         extra_slots = len(snapshots) + len(backups)
         pages = _allocator(architecture, spec, settings, check, context, extra_slots, spare)
         context = min(context, pages.total // _sides(architecture) * page_size)
@@ -76,7 +77,9 @@ def start_batched_engine(
             step_tokens=budget,
             snapshot_slots=snapshots or None,
             max_length=max_length,
-            speculator=build_speculator(architecture.model, settings, draft, vocab_size, backups, bool(gpu)),
+            speculator=build_speculator(
+                architecture.model, settings, draft, vocab_size, backups if snapshots else None, bool(gpu)
+            ),
         )
         runner = ModelRunner(
             architecture,

@@ -274,4 +274,4 @@ def test_no_tensor_strays_from_the_device(name, monkeypatch):
         cache = KVCache.allocate(spec := check.probe_cache_spec(), check.reserved_pages, 16, RESERVED_SLOTS)
         runner = ModelRunner(architecture, spec, cache, num_slots=2, max_pages=2, vocab_size=100, step_tokens=256)
         logits = check.packed_logits(runner, runner.executor)
-    assert (logits.device.type, logits.shape) == ("cuda", (27, 100))
+    assert (logits.device.type, logits.shape) == ("cuda", (28, 100))

@@ -14,6 +14,7 @@ _CPU_SHARE = 0.25  # of the machine's memory, at most
 _CPU_SNAPSHOT_BYTES = 512 * MEGABYTE
 _MAX_CPU_SNAPSHOTS = 256
 _LEAST_SNAPSHOTS = 2
+_MOST_BACKUPS = 4
 
 Spare = dict[torch.device, int]  # the bytes on each GPU that pages and snapshots may take
 
@@ -27,6 +28,14 @@ def num_snapshots(spec: CacheSpec, max_batch: int, spare: Spare | None) -> int:
     else:
         limits = [2 * max_batch, *(spare[device] // 4 // size for device, size in spec.slot_bytes.items())]
     return max(min(limits), _LEAST_SNAPSHOTS)
+
+
+def num_backups(spec: CacheSpec, max_batch: int, spare: Spare | None) -> int:
+    """Of recurrent state: one for each sequence that speculates in a step. On a GPU, within a tenth of the memory."""
+    if not spec.slot_bytes:
+        return 0
+    fitting = [spare[device] // 10 // size for device, size in spec.slot_bytes.items()] if spare else []
+    return min([_MOST_BACKUPS, max_batch // 2, *fitting])
 
 
 def cache_tokens(spec: CacheSpec, cache_mb: float | None, snapshots: int, spare: Spare | None) -> int:

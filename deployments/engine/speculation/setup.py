@@ -1,16 +1,18 @@
 """Gives a model its Speculator, with what a row costs on its device."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 from deployments.config import ModelSettings
 from deployments.engine.batched import BatchedEngine
-from deployments.engine.kv_cache.storage import CacheSpec
 from deployments.engine.speculation.draft_model import DraftModel
 from deployments.engine.speculation.ngrams import NgramDrafter
 from deployments.engine.speculation.speculator import MOST_ROWS, Speculator, StepCosts
 from deployments.engine.tasks import num_weights
 from deployments.loading.quantized.layers import QuantizedLinear
+
+logger = logging.getLogger(__name__)
 
 _CPU_COSTS = StepCosts(row=0.13, verifying=0.02)
 _GPU_COSTS = StepCosts(row=0.01, verifying=0.15)  # such a step does not overlap with the next
@@ -18,17 +20,21 @@ _GPU_COSTS = StepCosts(row=0.01, verifying=0.15)  # such a step does not overlap
 _DEAR_ROW = 0.3
 _RECURRENT_VERIFYING = 0.15  # copying the state, and computing accepted tokens again after a wrong one
 _LEAST_DRAFT_STEP = {False: 0.03, True: 0.1}  # however small the draft model is; on a GPU, launches take that long
-_BACKUP_SLOTS = 4
-
-
-def num_backup_slots(spec: CacheSpec, settings: ModelSettings) -> int:
-    return min(_BACKUP_SLOTS, settings.max_batch // 2) if spec.slot_bytes and settings.speculation != "off" else 0
 
 
 def build_speculator(
-    model: Any, settings: ModelSettings, draft: BatchedEngine | None, vocab_size: int, backup_slots: range, on_gpu: bool
+    model: Any,
+    settings: ModelSettings,
+    draft: BatchedEngine | None,
+    vocab_size: int,
+    backup_slots: range | None,
+    on_gpu: bool,
 ) -> Speculator | None:
-    if settings.speculation == "off":
+    """`backup_slots` is for a model with recurrent layers."""
+    if settings.speculation == "off" or settings.max_batch == 1:
+        return None
+    if backup_slots is not None and not backup_slots:
+        logger.warning("Serving without speculation: no memory is left for a copy of the recurrent state")
         return None
     costs, modules = _GPU_COSTS if on_gpu else _CPU_COSTS, list(model.modules())
     has_experts = any(hasattr(each, "is_concatenated") for each in modules)  # transformers' interface for them
@@ -40,4 +46,4 @@ def build_speculator(
     if draft:
         share = num_weights(draft.runner.architecture.model) / num_weights(model)
         drafter = DraftModel(draft, share + _LEAST_DRAFT_STEP[on_gpu], vocab_size)
-    return Speculator(drafter, costs, min(settings.max_batch, MOST_ROWS), backup_slots or None)
+    return Speculator(drafter, costs, min(settings.max_batch, MOST_ROWS), backup_slots)
