@@ -14,10 +14,10 @@ from deployments.loading.quantized.layers import QuantizedLinear
 
 logger = logging.getLogger(__name__)
 
-_CPU_COSTS = StepCosts(row=0.13, verifying=0.02)
-_GPU_COSTS = StepCosts(row=0.01, verifying=0.15)  # such a step does not overlap with the next
+_CPU_COSTS = StepCosts(row=0.2, verifying=0.03)  # fitted to steps of 1 to 16 rows, with 16-bit weights and AVX2
+_GPU_COSTS = StepCosts(row=0.01, verifying=0.15)  # estimates; a step with drafts does not overlap with the next
 # In a mixture, another row reads other experts. With 4-bit weights, arithmetic limits a CPU from the first row on.
-_DEAR_ROW = 0.3
+_DEAR_ROW = 0.5
 _RECURRENT_VERIFYING = 0.15  # copying the state, and computing accepted tokens again after a wrong one
 _LEAST_DRAFT_STEP = {False: 0.03, True: 0.1}  # however small the draft model is; on a GPU, launches take that long
 

@@ -1,5 +1,6 @@
 """Decides which drafts are worth their rows in a step."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,13 +25,17 @@ class Draft(NamedTuple):
 class StepCosts:
     """As shares of the time that a step takes to read the weights."""
 
-    row: float  # for each token in the step
-    verifying: float  # for a step with any drafts
+    row: float  # the arithmetic for one token
+    verifying: float  # what a step with any drafts takes besides
+
+    def step(self, rows: int) -> float:
+        """Reading and arithmetic overlap, so the first rows cost little, and later ones in full."""
+        return math.hypot(1, self.row * rows)
 
 
 @dataclass(frozen=True)
 class Speculator:
-    """Drafts the likeliest tokens first, for as long as each raises the tokens expected for the step's time.
+    """Drafts the likeliest tokens, and as many of them as give the most expected tokens for the step's time.
 
     So a lone sequence drafts on a modest chance, a busy batch only on a near certainty, and a full one not at all.
     """
@@ -63,16 +68,19 @@ class Speculator:
         candidates.sort(key=lambda candidate: -candidate[0])
 
         counts: Counter[Sequence] = Counter()
-        tokens, time = float(len(limits)), 1 + self.costs.row * rows
-        plain_rate, time = tokens / time, time + self.costs.verifying
-        token_time = self.costs.row + self.drafter.cost * (1 / len(limits) + self.costs.row)
+        tokens = float(len(limits))  # those expected of the step
+        best, best_rate = counts.copy(), tokens / self.costs.step(rows)
+        guessing = self.drafter.cost * self.costs.step(len(limits)) / len(limits)  # for one token
         for chance, sequence in candidates:
-            if chance / token_time <= tokens / time or rows == self.max_rows:
+            if rows + counts.total() == self.max_rows:
                 break
             if sequence in counts or self.backup_slots is None or len(counts) < len(self.backup_slots):
                 counts[sequence] += 1
-                tokens, time, rows = tokens + chance, time + token_time, rows + 1
-        return counts if tokens / time > plain_rate else {}
+                tokens, drafted = tokens + chance, counts.total()
+                rate = tokens / (self.costs.step(rows + drafted) + self.costs.verifying + drafted * guessing)
+                if rate > best_rate:
+                    best, best_rate = counts.copy(), rate
+        return best
 
 
 def _longest_draft(sequence: Sequence, max_length: int | None) -> int:

@@ -24,9 +24,9 @@ def guess(sequence, count):
     return drafter.guess({sequence: count})[sequence] if drafter.chances(sequence, count) else []
 
 
-def drafts_while_writing(prompt, reply, sequences=1, **fields):
+def drafts_while_writing(prompt, reply, sequences=1, row=0.2, **fields):
     """How many tokens are drafted in all before each token of the reply, which every sequence writes."""
-    speculator = Speculator(NgramDrafter(), StepCosts(row=0.13, verifying=0.02), max_rows=32, **fields)
+    speculator = Speculator(NgramDrafter(), StepCosts(row=row, verifying=0.03), max_rows=32, **fields)
     batch, counts = [decoding(prompt) for _ in range(sequences)], []
     for token in reply:
         counts.append(sum(len(each.tokens) for each in speculator.draft([(each, 1) for each in batch], None)))
@@ -55,13 +55,14 @@ def test_an_encoders_source_is_copied_up_to_its_end():
     assert guess(decoding([0, 6], source=[5, 6, 7, 8]), 5) == [7, 8]
 
 
-def test_a_lone_copy_gets_the_longest_drafts():
-    assert drafts_while_writing(PASSAGE, PASSAGE[:60])[-1] == LONGEST_DRAFT
+def test_the_cheaper_a_row_the_longer_a_copys_drafts():
+    cheap, usual, dear = (drafts_while_writing(PASSAGE, PASSAGE[:60], row=row)[-1] for row in (0.01, 0.2, 0.5))
+    assert LONGEST_DRAFT == cheap > usual > dear > 1
 
 
 @pytest.mark.parametrize(("sequences", "rows"), [(28, 4), (32, 0)])
 def test_drafts_take_only_the_free_places_in_the_batch(sequences, rows):
-    assert max(drafts_while_writing(PASSAGE, PASSAGE[:60], sequences)) == rows
+    assert max(drafts_while_writing(PASSAGE, PASSAGE[:60], sequences, row=0.01)) == rows
 
 
 def test_a_busy_batch_drafts_only_what_is_nearly_certain():
@@ -78,4 +79,6 @@ def test_drafting_stops_while_guesses_are_wrong_and_resumes_when_they_are_right(
 
 
 def test_a_recurrent_model_drafts_for_as_many_sequences_as_it_has_backups():
-    assert max(drafts_while_writing(PASSAGE, PASSAGE[:80], sequences=3, backup_slots=range(1))) == LONGEST_DRAFT
+    assert (
+        max(drafts_while_writing(PASSAGE, PASSAGE[:80], sequences=3, row=0.01, backup_slots=range(1))) == LONGEST_DRAFT
+    )
