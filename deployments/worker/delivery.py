@@ -13,26 +13,32 @@ from deployments.protocol.errors import ModelyardError
 from deployments.worker.outputs import ChoiceDecoder
 
 _BACKLOG = 64  # outputs; decoding many more at once would hold up the event loop
-_GRACE_SECONDS = 0.5  # how long a due message waits for one more token; a preempted sequence may not get one soon
+_GRACE_SECONDS = 0.05  # how long a due message waits for one more token, which a step with long prompts delays
 # All of a replica's streams together send about this many messages a second. On the CPU each one takes time from
 # the model; beside a GPU the cores are free.
-_MESSAGES_A_SECOND = {"cpu": 25, "cuda": 400}
+_MESSAGES_A_SECOND = {"cpu": 100, "cuda": 400}
 _LONGEST_INTERVAL = 0.5
 
 
 class Pacer:
-    """Shares a replica's messages among its streams."""
+    """Gives all of a replica's streams the same times to send at, since messages that leave together cost less."""
 
     def __init__(self, device: str) -> None:
-        self.streams = 0
+        self.streams: set[object] = set()  # those that have begun; one that waits for the batch sends nothing
         self._rate = _MESSAGES_A_SECOND[device]
+        self._due = 0.0
 
-    def interval(self) -> float:
-        return min(self.streams / self._rate, _LONGEST_INTERVAL)
+    def next_due(self, stream: object) -> float:
+        """When a stream that is sending now may send again. A lone one never has to wait."""
+        self.streams.add(stream)
+        now = time.monotonic()
+        due = now + min((len(self.streams) - 1) / self._rate, _LONGEST_INTERVAL)
+        self._due = min(self._due, due) if self._due > now else due
+        return self._due
 
 
 class Delivery:
-    """A plain request's events go in one message. A stream's first token goes at once, and then each `interval()`.
+    """A plain request's events go in one message. A stream's first token goes at once, and the pacer times the rest.
 
     On a CPU, a message costs more than a small model's token, and even waking the event loop takes time from the
     model. So the loop is woken only when it has something to do, and by a token rather than by a timer: the messages
@@ -41,7 +47,6 @@ class Delivery:
 
     def __init__(self, stream: bool, pacer: Pacer, abort: Callable[[Collection[int]], None]) -> None:
         self._arrived = time.monotonic()
-        self._stream = stream
         self._pacer = pacer
         self._abort = abort
         self._due = 0.0 if stream else math.inf  # when the next message may go
@@ -61,14 +66,13 @@ class Delivery:
     async def messages(self, decoders: dict[int, ChoiceDecoder]) -> AsyncGenerator[list[Event], None]:
         self._may_stop = any(decoder.may_stop for decoder in decoders.values())
         events: list[Event] = []
-        self._pacer.streams += self._stream
         try:
             while True:
                 await self._wait(has_events=bool(events))
                 error = self._decode(decoders, events)
                 over = error is not None or all(decoder.finished for decoder in decoders.values())
                 if events and (over or time.monotonic() >= self._due):
-                    self._due = max(self._due, time.monotonic() + self._pacer.interval())
+                    self._due = math.inf if over else self._pacer.next_due(self)
                     yield events
                     events = []
                 if error:
@@ -76,7 +80,7 @@ class Delivery:
                 if over:
                     return
         finally:
-            self._pacer.streams -= self._stream
+            self._pacer.streams.discard(self)
 
     async def _wait(self, has_events: bool) -> None:
         """Returns when `put` finds an output urgent, or when a message is overdue."""

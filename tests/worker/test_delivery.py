@@ -21,9 +21,15 @@ def clock(monkeypatch):
 
 
 @pytest.fixture
-async def stream(clock):
-    """A stream whose first token has been sent: a function that gives it a token, and its messages."""
-    stream = delivery.Delivery(stream=True, pacer=SimpleNamespace(streams=0, interval=lambda: 0.001), abort=None)
+def pacer():
+    return delivery.Pacer("cpu")
+
+
+@pytest.fixture
+async def stream(clock, pacer):
+    """A stream beside another, after its first token: a function that gives it a token, and its messages."""
+    pacer.streams.add("another")
+    stream = delivery.Delivery(stream=True, pacer=pacer, abort=None)
 
     def put(token):
         stream.put(Output(0, samples=[Sample(token)]))
@@ -55,3 +61,38 @@ async def test_tokens_are_not_held_back_when_no_more_come(stream, clock):
     assert not message.done()
     clock.now = 1
     assert await asyncio.wait_for(message, 60) == [2]
+
+
+async def test_a_lone_stream_sends_each_token_with_no_time_between_them(clock, pacer):
+    waiting = delivery.Delivery(stream=True, pacer=pacer, abort=None)  # for a place in the batch
+    unanswered = asyncio.ensure_future(anext(waiting.messages({0: DECODER})))
+    stream = delivery.Delivery(stream=True, pacer=pacer, abort=None)
+    async with aclosing(stream.messages({0: DECODER})) as messages:
+        for token in range(5):
+            message = asyncio.ensure_future(anext(messages))
+            await asyncio.sleep(0)
+            stream.put(Output(0, samples=[Sample(token)]))
+            assert await asyncio.wait_for(message, 60) == [token]
+    unanswered.cancel()
+    assert not pacer.streams
+
+
+def test_streams_send_together_and_less_often_as_they_grow_in_number(clock, pacer):
+    def one_round(streams):
+        pacer.streams = set(range(streams))
+        clock.now = started = clock.now + 1
+        dues = set()
+        for stream in range(streams):
+            dues.add(pacer.next_due(stream))
+            clock.now += 1e-5
+        [due] = dues
+        return due - started
+
+    assert 0 < one_round(2) < one_round(16) < one_round(500) == pytest.approx(delivery._LONGEST_INTERVAL)
+
+
+def test_a_stream_that_is_left_alone_does_not_wait_for_the_others_time(clock, pacer):
+    pacer.streams = set(range(16))
+    assert pacer.next_due(0) > clock.now
+    pacer.streams = {0}
+    assert pacer.next_due(0) == clock.now
