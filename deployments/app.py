@@ -12,6 +12,7 @@ from deployments.ingress import Ingress
 from deployments.planning.plan import Placement
 from deployments.planning.release import VERSION, ModelRelease
 from deployments.serving.affinity import REPORT_SECONDS
+from deployments.serving.background import keep_ray_in_background
 from deployments.serving.controller import application_being_built, read_deployed
 from deployments.serving.logs import log_through_serve
 from deployments.serving.nodes import live_nodes, release_for
@@ -33,6 +34,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     except ConfigError as error:
         # Serve reports this type as it is. Any other it tries three more times, with a traceback for each.
         raise RayServeException(f"The `args` of this application are not valid:\n{error}") from None
+    keep_ray_in_background()
     name, entry = application_being_built(args)
     release = release_for(settings, read_deployed(name), entry)
     planned, gpus = release.plan, sum(node.gpus for node in live_nodes())

@@ -5,6 +5,7 @@ of its own.
 """
 
 import io
+import os
 import re
 import signal
 import subprocess
@@ -142,6 +143,11 @@ class TestOneModelOnTwoNodes:
         [head] = server.wait_for(lambda: cluster.nodes_of("images"))
         assert cluster.nodes_of("ingress") == {head}
         assert len(cluster.gpu_nodes - {head}) == 2
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has SCHED_BATCH")
+    def test_a_cluster_that_was_joined_keeps_its_scheduling_policy(self, server, cluster):
+        raylets = cluster.gpu_nodes | cluster.nodes_of("ingress")
+        assert set(map(os.sched_getscheduler, raylets)) == {os.sched_getscheduler(0)}
 
     def test_looking_at_a_sleeping_model_leaves_it_asleep(self, server, cluster):
         def look():

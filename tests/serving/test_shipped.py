@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import re
 import subprocess
 import sys
@@ -99,6 +100,16 @@ def test_the_pools_refusal_reaches_the_caller(shipped):
     assert reply.json()["error"]["message"].startswith("image 1:")
     shipped.wait_for(lambda: "vision: invalid" in shipped.log)
     assert not has_traceback(shipped.log), shipped.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has SCHED_BATCH")
+def test_a_ray_that_the_command_started_runs_in_the_background(shipped):
+    command, *started = shipped.processes()
+    daemons = [process for process in started if process.name() in ("raylet", "gcs_server")]
+    assert len(daemons) == 2
+    for process in (*daemons, *shipped.replicas("ingress")):
+        assert {os.sched_getscheduler(thread.id) for thread in process.threads()} == {os.SCHED_BATCH}
+    assert os.sched_getscheduler(command.pid) == os.sched_getscheduler(0)
 
 
 def test_the_ingress_has_not_loaded_torch(shipped):
