@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -77,6 +78,23 @@ def test_a_tokens_attention_does_not_depend_on_its_chunk(layer):
         )
         new = (each[start:stop] for each in (step.queries, step.keys, step.values))
         assert torch.equal(NativeAttention(step.cache, part).self_attention(0, *new, step.options), whole[start:stop])
+
+
+@pytest.mark.parametrize("page_size", [5, 16, 100])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_sequences_that_share_a_prefix_get_what_each_would_alone(layer, page_size):
+    shared = [300, 300, 300, 210, 0, 300, 70, 300, 130, 300, 300, 300]  # tokens, with the first sequence
+    step = Step(layer, [(310 + 7 * index, 1 + index % 3 // 2) for index in range(len(shared))], page_size)
+    inputs, tables = step.inputs, step.inputs.block_tables
+    for table, tokens in zip(tables, shared, strict=True):
+        table[: tokens // page_size] = tables[0, : tokens // page_size]
+    together = step.run(NativeAttention)
+    step.assert_close(together, step.by_definition())
+    for index, (start, stop) in enumerate(pairwise(inputs.query_starts)):
+        own = {"seq_lens": inputs.seq_lens[index, None], "block_tables": tables[index, None]}
+        alone = NativeAttention(step.cache, replace(inputs, query_starts=torch.tensor([0, stop - start]).int(), **own))
+        new = (each[start:stop] for each in (step.queries, step.keys, step.values))
+        assert torch.equal(alone.self_attention(0, *new, step.options), together[start:stop])
 
 
 @pytest.mark.parametrize("seed", range(15))

@@ -64,6 +64,7 @@ def test_attention():
     for seed in range(3):
         kernels.test_latent_attention_matches_the_plain_one(seed)
     kernels.test_a_tokens_attention_does_not_depend_on_its_chunk(kernels.LAYERS[0])
+    kernels.test_sequences_that_share_a_prefix_get_what_each_would_alone(kernels.LAYERS[0], 16)
 
 
 def test_recurrent_layers():

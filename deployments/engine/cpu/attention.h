@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "vectors.h"
 
@@ -28,6 +29,7 @@ struct Heads {  // [outer, heads, width] or [pages, heads, page size, width]
 
 struct Rows {
   int chunk, key_head, first, count;  // `first` counts within the chunk, by token and then by head
+  int shared = 0;  // if the rows run on into later chunks: how many keys all of those have in the same pages
 };
 
 struct PagedAttention {
@@ -39,6 +41,41 @@ struct PagedAttention {
   int window;
   const float *sinks, *bias;
   int distances;
+
+  int size_of(int chunk) const { return query_starts[chunk + 1] - query_starts[chunk]; }
+
+  // Divides the rows into tasks. Larger ones move the keys less often, but there should be two for each thread.
+  std::vector<Rows> tasks(int chunks, int key_heads, int threads) const {
+    const int room = std::min<int>(TASK_ROWS, TASK_FLOATS / (std::max(keys.width, values.width) + LANES));
+    const int fair = std::min<int>(room, query_starts[chunks] * group * key_heads / (2 * threads));
+    const int most = std::max(fair, FEW_ROWS);
+    std::vector<Rows> of_a_head, all;
+    for (int chunk = 0; chunk < chunks; chunk++) {
+      const int rows = size_of(chunk) * group;
+      if (!of_a_head.empty() && of_a_head.back().count + rows <= fair && join(of_a_head.back(), chunk)) continue;
+      for (int parts = (rows + most - 1) / most, part = parts; part--;) {  // the last tokens, which see most, go first
+        const int first = int64_t(rows) * part / parts;
+        of_a_head.push_back({chunk, 0, first, int(int64_t(rows) * (part + 1) / parts - first)});
+      }
+    }
+    for (int head = 0; head < key_heads; head++) {  // sequences that share a prefix then find its keys in the cache
+      for (Rows rows : of_a_head) all.emplace_back(rows).key_head = head;
+    }
+    return all;
+  }
+
+  // Adds the chunk to the rows just before it, if their sequences share a prefix. One task then reads that for all.
+  bool join(Rows& rows, int chunk) const {
+    if (window || !causal || rows.count != (query_starts[chunk] - query_starts[rows.chunk]) * group) return false;
+    const int known = rows.shared ? rows.shared : lengths[rows.chunk] - size_of(rows.chunk);
+    const int pages = std::min(known + page_size - 1, int64_t(lengths[chunk] - size_of(chunk))) / page_size;
+    const int32_t *theirs = tables + rows.chunk * table_width, *own = tables + chunk * table_width;
+    const int same = std::min<int>(known, (std::mismatch(own, own + pages, theirs).first - own) * page_size);
+    if (same < KEY_BLOCK || same < rows.shared / 2) return false;
+    rows.count += size_of(chunk) * group;
+    rows.shared = same / KEY_BLOCK * KEY_BLOCK;
+    return true;
+  }
 
   // Copies the step's new keys or values into their sequences' pages.
   void store(const Heads& fresh, const Heads& pages, int chunks, int heads) const {
@@ -57,34 +94,31 @@ struct PagedAttention {
 // Computes some rows that share a head of keys. It is large, and is meant to live on a thread's stack.
 class AttentionTask {
  public:
-  AttentionTask(const PagedAttention& layer, Rows rows)
-      : layer(layer), table(layer.tables + rows.chunk * layer.table_width), key_head(rows.key_head), rows(rows.count),
-        key_width(layer.keys.width), value_width((layer.values.width + LANES - 1) / LANES * LANES) {
-    const int start = layer.query_starts[rows.chunk], size = layer.query_starts[rows.chunk + 1] - start;
-    const int length = layer.lengths[rows.chunk];
-    for (int r = 0, token = rows.first / layer.group, head = rows.first % layer.group; r < rows.count; r++) {
-      tokens[r] = start + token;
+  AttentionTask(const PagedAttention& layer, Rows given)
+      : layer(layer), key_head(given.key_head), rows(given.count), shared(given.shared), key_width(layer.keys.width),
+        value_width((layer.values.width + LANES - 1) / LANES * LANES) {
+    int chunk = given.chunk, token = layer.query_starts[chunk] + given.first / layer.group;
+    for (int r = 0, head = given.first % layer.group; r < rows; r++) {
+      while (token >= layer.query_starts[chunk + 1]) chunk++;
+      chunks[r] = chunk;
+      tokens[r] = token;
       heads[r] = key_head * layer.group + head;
-      ends[r] = layer.causal ? length - size + token + 1 : length;
+      ends[r] = layer.lengths[chunk] - (layer.causal ? layer.query_starts[chunk + 1] - 1 - token : 0);
       highest[r] = layer.sinks ? layer.sinks[heads[r]] : -1e30f;
       totals[r] = Floats{layer.sinks ? 1.f : 0.f};
-      std::copy_n(layer.queries.at(tokens[r], heads[r]), key_width, queries + r * key_width);
+      std::copy_n(layer.queries.at(token, heads[r]), key_width, queries + r * key_width);
       if (++head == layer.group) token++, head = 0;
     }
-    std::fill_n(outputs, rows.count * value_width, 0.f);
+    std::fill_n(outputs, rows * value_width, 0.f);
   }
 
   void run() {
-    const int first = layer.window ? std::max(ends[0] - layer.window, 0) / KEY_BLOCK * KEY_BLOCK : 0;
-    for (block = first; block < ends[rows - 1]; block += KEY_BLOCK) {
-      locate(layer.keys, keys);
-      locate(layer.values, values);
-      fetch();
-      transpose_keys();
-      for_each_tile([&](int row, int height, int seen) { multiply<KEYS>(row, height, seen, key_width); });
-      softmax();
-      if (rows > FEW_ROWS || value_width != layer.values.width) copy_values();
-      for_each_tile([&](int row, int height, int seen) { multiply<VALUES>(row, height, value_width, seen); });
+    first_row = 0, end_row = rows;
+    attend(0, shared);
+    for (; first_row < rows; first_row = end_row) {
+      end_row = std::upper_bound(chunks, chunks + rows, chunks[first_row]) - chunks;
+      const int start = layer.window ? std::max(ends[first_row] - layer.window, 0) / KEY_BLOCK * KEY_BLOCK : shared;
+      attend(start, ends[end_row - 1]);
     }
     for (int r = 0; r < rows; r++) {
       float total = 0, *output = outputs + r * value_width;
@@ -101,31 +135,46 @@ class AttentionTask {
   enum Operand { KEYS, VALUES };  // of a product: queries times keys, or weights times values
 
   const PagedAttention& layer;
-  const int32_t* table;
-  const int key_head, rows, key_width, value_width;  // the last is rounded up to whole vectors
-  int block;  // the position of its first key
+  const int key_head, rows, shared, key_width, value_width;  // the last is rounded up to whole vectors
+  int first_row, end_row, block;  // the rows at work, and the position of the block's first key
   const float *keys[KEY_BLOCK], *values[KEY_BLOCK];  // where the block lies in the pages
-  int tokens[TASK_ROWS], heads[TASK_ROWS], ends[TASK_ROWS];  // a row sees no key from its end on
+  int chunks[TASK_ROWS], tokens[TASK_ROWS], heads[TASK_ROWS];
+  int ends[TASK_ROWS];  // a row sees no key from its end on
   float highest[TASK_ROWS];  // score so far
-  float fades[TASK_ROWS] = {};  // what the earlier blocks are worth, now that the highest score may have risen
+  float fades[TASK_ROWS + LANES] = {};  // what the earlier blocks are worth, now that the highest score may have risen
   Floats totals[TASK_ROWS];  // of the weights so far, spread over the lanes
   alignas(64) float scores[TASK_ROWS * KEY_BLOCK];
   alignas(64) float matrix[KEY_BLOCK * WIDEST_HEAD];  // the block's keys as [width, keys], then its values
   alignas(64) float queries[TASK_FLOATS], outputs[TASK_FLOATS];
 
+  // Adds these keys to the results of the rows at work.
+  void attend(int start, int end) {
+    for (block = start; block < end; block += KEY_BLOCK) {
+      locate(layer.keys, keys);
+      locate(layer.values, values);
+      fetch();
+      transpose_keys();
+      for_each_tile([&](int row, int height, int seen) { multiply<KEYS>(row, height, seen, key_width); });
+      softmax();
+      if (end_row - first_row > FEW_ROWS || value_width != layer.values.width) copy_values();
+      for_each_tile([&](int row, int height, int seen) { multiply<VALUES>(row, height, value_width, seen); });
+    }
+  }
+
   int keys_seen(int row) const { return std::min(ends[row] - block, KEY_BLOCK); }
 
   // Calls `use` with each tile's first row, its number of rows, and how many of the block's keys it needs.
   INLINE void for_each_tile(auto use) {
-    for (int row = 0; row < rows; row += TILE_ROWS) {
-      const int height = std::min(TILE_ROWS, rows - row), seen = keys_seen(row + height - 1);
+    for (int row = first_row; row < end_row; row += TILE_ROWS) {
+      const int height = std::min(TILE_ROWS, end_row - row), seen = keys_seen(row + height - 1);
       if (seen > 0) use(row, height, seen);
     }
   }
 
   // Past the end of the sequence it repeats the last key, since an unused row of a page may hold NaN.
   void locate(const Heads& pages, const float** found) const {
-    const int count = keys_seen(rows - 1), page_size = layer.page_size;
+    const int count = keys_seen(end_row - 1), page_size = layer.page_size;
+    const int32_t* table = layer.tables + chunks[first_row] * layer.table_width;
     const int64_t stride = pages.row_stride;
     for (int j = 0, page = block / page_size, row = block % page_size; j < count; page++, row = 0) {
       const float* at = pages.at(table[page], key_head, row);
@@ -150,7 +199,7 @@ class AttentionTask {
   }
 
   void transpose_keys() {
-    const int count = keys_seen(rows - 1), width = key_width;
+    const int count = keys_seen(end_row - 1), width = key_width;
     for (int j = 0; j < count; j += LANES) {
       const float* own[LANES];
       std::copy_n(keys + j, LANES, own);
@@ -164,7 +213,7 @@ class AttentionTask {
 
   // Side by side they stay in the first-level cache, and each can be padded to whole vectors.
   void copy_values() {
-    const int count = keys_seen(rows - 1), width = layer.values.width, stride = value_width;
+    const int count = keys_seen(end_row - 1), width = layer.values.width, stride = value_width;
     for (int j = 0; j < count; j++) {
       float* to = matrix + j * stride;
       const float* from = std::exchange(values[j], to);
@@ -190,7 +239,7 @@ class AttentionTask {
         highest[r] = now;
       }
     });
-    for (int r = 0; r < rows; r += LANES) store(fades + r, exponential(load(fades + r)));
+    for (int r = first_row; r < end_row; r += LANES) store(fades + r, exponential(load(fades + r)));
     for_each_tile([&](int row, int height, int seen) {
       for (int r = row; r < row + height; r++) {
         float* own = scores + r * KEY_BLOCK;

@@ -232,19 +232,7 @@ Tensor attend(const Tensor& given, Optional keys, Optional values, const Tensor&
   if (keys) attention.store(heads_of(dense_rows(*keys)), attention.keys, chunks, key_heads);
   if (values) attention.store(heads_of(dense_rows(*values)), attention.values, chunks, key_heads);
 
-  // Larger tasks copy the keys less often, but there should be two for each thread.
-  const int even_share = queries.size(0) * queries.size(1) / (2 * at::get_num_threads());
-  const int room = std::min<int>(TASK_ROWS, TASK_FLOATS / (std::max(queries.size(2), value_width) + LANES));
-  const int most = std::max(std::min(even_share, room) / FEW_ROWS, 1) * FEW_ROWS;
-  std::vector<Rows> tasks;
-  for (int head = 0; head < key_heads; head++) {  // sequences that share a prefix then find its keys in the cache
-    for (int chunk = 0; chunk < chunks; chunk++) {
-      const int rows = (attention.query_starts[chunk + 1] - attention.query_starts[chunk]) * attention.group;
-      for (int end = rows; end > 0; end -= most) {  // the last tokens see the most keys, so they go first
-        tasks.push_back({chunk, head, std::max(end - most, 0), std::min(end, most)});
-      }
-    }
-  }
+  const std::vector<Rows> tasks = attention.tasks(chunks, key_heads, at::get_num_threads());
   ThreadTeam::share(tasks.size(), [&](int index) { AttentionTask(attention, tasks[index]).run(); });
   return outputs;
 }
