@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
@@ -31,6 +32,10 @@ def import_transformers(settings: ModelSettings, on_gpu: bool) -> None:
 
         # Each remembers its first answer, so transformers goes on as on a machine without these.
         utils.is_torchvision_available(), utils.is_scipy_available(), utils.is_torch_distributed_available()
+    # It has just read the sources of all its models, and remembers that under their folder but not under this file.
+    define = utils.import_utils.define_import_structure
+    with patch.object(utils.import_utils, "define_import_structure", lambda file: define(Path(file).parent)):
+        import_module("transformers.models")
     _import_without(
         "torch.nn.attention.flex_attention", "torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols"
     )
