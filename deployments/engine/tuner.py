@@ -46,15 +46,15 @@ class Tuner:
         if reason := backend.unsupported(runner.spec):
             self.warn(f"serving without {backend.description}: {reason}")
             return False
-        return self.adopt(path, backend.description, EagerExecutor(runner.architecture, runner.cache, backend, lora))
+        return self.adopt([path], backend.description, EagerExecutor(runner.architecture, runner.cache, backend, lora))
 
-    def adopt(self, path: FastPath, description: str, executor: Executor) -> bool:
+    def adopt(self, paths: list[FastPath], description: str, executor: Executor) -> bool:
         """Gives the runner this executor if it passes the self-check, and warns if not."""
 
         def attempt() -> None:
             self._verify(executor)
             self.runner.executor = executor
-            self._fast_paths.append(path)
+            self._fast_paths.extend(paths)
 
         try:
             self.between_steps(attempt)

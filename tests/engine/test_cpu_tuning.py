@@ -4,6 +4,7 @@ import asyncio
 import os
 import sys
 import threading
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -65,6 +66,7 @@ async def test_without_a_compiler_the_model_serves_as_it_is(llama, reference, mo
 
 async def test_a_wrong_kernel_is_noticed_and_not_used(llama, reference, monkeypatch, caplog):
     monkeypatch.setattr(NativeAttention, "self_attention", lambda self, layer, queries, *_: queries)
+    monkeypatch.setattr(setup, "build_step", Mock(side_effect=BuildFailed))  # a cached step would not have the fault
     with working("causal", llama, compile=True) as worker:
         assert (await tuned(worker)).executor.backend is not NativeAttention
         await assert_parity(worker, reference, token_cases((5, 20)))

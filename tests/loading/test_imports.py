@@ -5,6 +5,7 @@ from tests.support.paths import worker_on
 
 SCRIPT = """
 import sys
+from unittest.mock import Mock
 from deployments.config import ModelSettings
 from deployments.loading.imports import import_transformers
 
@@ -13,7 +14,7 @@ import_transformers(settings, on_gpu=False)
 from deployments.engine.cpu import setup
 from deployments.worker.worker import Worker
 
-setup.build_step = None  # which leaves the step uncompiled
+setup.build_step = Mock(side_effect=setup.BuildFailed("left out of this test"))
 worker = Worker("model", settings, None, "cpu")
 print(*worker.info().fast_paths)
 print(*{"torchvision", "scipy", "sklearn", "peft", "sympy", "triton", "torch._dynamo"} & sys.modules.keys())

@@ -33,6 +33,12 @@ class Builder:
         self._stopped = stopped
         self._on_miss = on_miss
 
+    @classmethod
+    def finding_only(cls) -> "Builder":
+        """One that raises BuildFailed for whatever is not in the cache."""
+        (stopped := threading.Event()).set()
+        return cls(stopped)
+
     def cached(self, name: str, inputs: bytes, build: Callable[[Path], None]) -> Path:
         """The file that `build` writes. `inputs` is all that it depends on, besides torch and the processor."""
         key = cache_key(inputs)

@@ -2,12 +2,13 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from deployments.engine.attention.native import NativeAttention
-from deployments.engine.cpu.builds import Builder
+from deployments.engine.cpu.builds import Builder, BuildFailed
 from deployments.engine.cpu.compiled import CompiledExecutor, StepSignature, build_step
 from deployments.engine.cpu.encoders import tune_encoder
 from deployments.engine.cpu.kernels import build_kernels, load_kernels
@@ -39,13 +40,24 @@ def tune_for_cpu(tuner: Tuner, unsaved: CachedWeights | None = None) -> bool:
     except ArithmeticError as error:
         tuner.warn(f"serving without the encoder's kernels: {error}")
     try:
-        if not tuner.adopt_backend("cpu_kernels", NativeAttention, NativeLora):
-            return False
-        package = build_step(builder, tuner.between_steps(lambda: StepSignature.of(runner, tuner.check)), kernels)
-        return tuner.adopt("compiled_step", "the compiled step", CompiledExecutor(package, runner))
+        return _adopt_step(tuner, builder, kernels)
     finally:
         if unsaved:
             _save_weights(tuner, unsaved, builder, kernels)
+
+
+def _adopt_step(tuner: Tuner, builder: Builder, kernels: Path) -> bool:
+    """A step from the cache is checked alone, since it calls the same kernels as the eager step that it replaces."""
+    runner = tuner.runner
+    signature = tuner.between_steps(lambda: StepSignature.of(runner, tuner.check))
+    with suppress(BuildFailed, RuntimeError):  # it is not cached, or does not load; the attempt below will say so
+        cached = CompiledExecutor(build_step(Builder.finding_only(), signature, kernels), runner)
+        if tuner.adopt(["cpu_kernels", "compiled_step"], "the cached step", cached):
+            return True
+    if not tuner.adopt_backend("cpu_kernels", NativeAttention, NativeLora):
+        return False
+    compiled = CompiledExecutor(build_step(builder, signature, kernels), runner)
+    return tuner.adopt(["compiled_step"], "the compiled step", compiled)
 
 
 def _save_weights(tuner: Tuner, weights: CachedWeights, builder: Builder, kernels: Path) -> None:

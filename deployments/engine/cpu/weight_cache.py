@@ -6,7 +6,6 @@ parameter and buffer its part of the file.
 
 import copy
 import logging
-import threading
 from collections.abc import Callable
 from hashlib import blake2b
 from pathlib import Path
@@ -48,9 +47,8 @@ class CachedWeights:
 
     def load_model(self) -> Any | None:
         """The packed model, if the cache holds it and the kernels that it needs."""
-        (stopped := threading.Event()).set()  # so that nothing is built
         try:
-            kernels = build_kernels(Builder(stopped))
+            kernels = build_kernels(Builder.finding_only())
             if path := disk_cache.find(cache_key(self._inputs(kernels)), _NAME):
                 load_kernels(kernels)
                 return _build_model(**_map(path))
