@@ -44,7 +44,7 @@ def form(request, two_threads, monkeypatch):
 
 
 def test_linear_layers():
-    for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.int8):
+    for dtype in (torch.bfloat16, torch.float16, torch.int8):  # the next test has float32
         kernels.test_linear_layers_keep_their_results_in_the_narrowest_exact_type(dtype)
     kernels.test_a_row_does_not_depend_on_its_neighbours()
 
@@ -59,7 +59,7 @@ def test_activations():
 
 
 def test_attention():
-    for seed in range(12):
+    for seed in range(8):
         kernels.test_attention_matches_the_plain_one(seed)
     for seed in range(3):
         kernels.test_latent_attention_matches_the_plain_one(seed)

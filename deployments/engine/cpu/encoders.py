@@ -69,7 +69,7 @@ def _check_kernels() -> None:
     heads = torch.randn(3, 2, 2, 100, 72, generator=torch.Generator().manual_seed(0))
     layer: Any = torch.nn.Module()
     layer.is_causal = False
-    arguments = layer, *heads, None
+    arguments = layer, heads[0], heads[1], heads[2], None
     for results, expected in (
         (NativeGeluTanh()(3 * heads), GELUTanh()(3 * heads)),
         (_attend(*arguments)[0], sdpa_attention_forward(*arguments)[0]),
