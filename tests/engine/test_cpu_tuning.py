@@ -137,3 +137,6 @@ async def test_the_other_families_compile(family, tmp_path):
         await tuned(worker)
         assert worker.info().compiled == "ready"
         await assert_parity(worker, reference_model(family, tmp_path), cases)
+    with working(family, tmp_path, compile=True, step_tokens=20) as restarted:
+        assert (restarted.loaded.unsaved, restarted.info().compiled) == (None, "ready")
+        await assert_parity(restarted, reference_model(family, tmp_path), cases[:2])

@@ -26,7 +26,7 @@ def packable_names(model: torch.nn.Module) -> list[str]:
 
 def pack_module(model: torch.nn.Module, name: str) -> None:
     """On a model without weights (on the meta device) it builds the same modules, which is what the compiler needs."""
-    module = model.get_submodule(name)
+    module: Any = model.get_submodule(name)
     if _is_experts(module):
         plain = module.up_projection, module.down_projection
         _give_projections(module, *(pack_groups(each.matrices, each.biases) for each in plain))
