@@ -23,7 +23,7 @@ from deployments.engine.cpu.packing import named_tensors
 from deployments.protocol import AdapterSource
 from deployments.worker import loader
 from tests.support.adapters import peft_model, write_adapter
-from tests.support.architectures import llava, write_text_model, write_vision_model
+from tests.support.architectures import write_text_model
 from tests.support.checkpoints import BASE_TOKENIZER
 from tests.support.oracle import assert_parity, reference_model, token_cases, tokens_of, tuned, working
 from tests.support.paths import worker_on
@@ -76,16 +76,14 @@ def files_holding(tensors):
     return {next(path for span, path in spans if tensor.data_ptr() in span) for tensor in tensors}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "gpt-oss", "deepseek-v3", "qwen3.5-moe", "mt5", "llava"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma3", "gpt-oss", "deepseek-v3", "qwen3.5-moe", "mt5"])
 async def test_a_restart_reads_no_checkpoint_and_matches_generate(name, tmp_path):
-    if name == "llava":
-        family, cases = "vision", await write_vision_model(llava, tmp_path)
-    else:
-        family, cases = write_text_model(name, tmp_path), CASES
+    """test_cpu_tuning.py restarts a vision model."""
+    family = write_text_model(name, tmp_path)
     async with start(tmp_path, family, cached=False) as worker:
         first = named_tensors(worker.loaded.model)
     async with start(tmp_path, family, cached=True) as worker:
-        await assert_parity(worker, reference_model(family, tmp_path), cases)
+        await assert_parity(worker, reference_model(family, tmp_path), CASES)
         again = named_tensors(worker.loaded.model)
     assert list(again) == list(first)  # a compiled step takes them in this order
     torch.testing.assert_close(again, first, rtol=0, atol=0)
