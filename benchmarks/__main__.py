@@ -3,11 +3,12 @@
 import argparse
 import time
 
-from benchmarks import adapters, comparisons, embeddings, extras, quantized, speculation
+from benchmarks import adapters, comparisons, embeddings, extras, quantized, speculation, wake
 
 USUAL = {
     "causal": comparisons.causal,
     "speculation": speculation.speculation,
+    "wake": wake.wake,
     "photos": comparisons.photos,
     "seq2seq": comparisons.seq2seq,
 }

@@ -29,7 +29,8 @@ _KERNEL_CHECK_TOKENS = 320  # enough for several tiles and splits in each of the
 
 
 def step_tokens(settings: ModelSettings, gpu: Gpu | None) -> int:
-    return settings.step_tokens or (4096 if gpu else 256)
+    """A step with prompts is a pause in every stream, so a CPU with few cores takes fewer of their tokens."""
+    return settings.step_tokens or (4096 if gpu else 256 if torch.get_num_threads() >= 4 else 128)
 
 
 def start_batched_engine(

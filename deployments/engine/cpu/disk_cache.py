@@ -6,6 +6,7 @@ one does not notice when it is deleted. Its time of modification is that of its 
 
 import logging
 import math
+import mmap
 import os
 import shutil
 import tempfile
@@ -23,7 +24,6 @@ _LIMIT_VARIABLE = "MODELYARD_CACHE_GB"
 _DEFAULT_GIGABYTES, _LEAST_GIGABYTES = 20, 0.1
 _GIGABYTE = 2**30
 _LARGEST_SHARE = 0.9  # of the limit, or of the disk's free space; the rest is left for the builds and for others
-_READ_BYTES = 2**18
 
 
 def folder() -> Path:
@@ -63,6 +63,7 @@ def add(key: str, name: str, write: Callable[[Path], None]) -> Path:
         shutil.rmtree(abandoned, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{name}.work", dir=folder()) as work:
         write(written := Path(work, name))
+        _flush(written)
         _evict(limit_bytes() - written.stat().st_size)
         return written.replace(folder() / f"{key}-{_checksum(written)}-{name}")
 
@@ -90,9 +91,18 @@ def _evict(most_bytes: int) -> None:
                 path.unlink()
 
 
+def _flush(path: Path) -> None:
+    """Drops the small pages that writing left in the system's cache, so that `_checksum` brings in huge ones."""
+    with path.open("rb") as file, suppress(AttributeError):  # only Linux has the second call
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _checksum(path: Path) -> str:
-    checksum = 0
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(_READ_BYTES):
-            checksum = zlib.crc32(block, checksum)
-    return f"{checksum:08x}"
+    """Reads the file into huge pages where the system has them. Whoever maps it next then reads it faster."""
+    if not path.stat().st_size:
+        return "empty"  # it cannot be mapped
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with suppress(AttributeError, OSError):
+            content.madvise(mmap.MADV_HUGEPAGE)
+        return f"{zlib.crc32(content):08x}"
