@@ -18,6 +18,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart(session):
+    """Removes the packed weights that the tests add to the cache, since most are of temporary models."""
+    from deployments.engine.cpu import disk_cache
+
+    def remove_new():
+        for path in set(disk_cache.folder().glob("*-weights.pt")) - before:
+            path.unlink(missing_ok=True)
+
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        before = set(disk_cache.folder().glob("*-weights.pt"))
+        session.config.add_cleanup(remove_new)
+
+
 def pytest_collection():
     """On some processors, the oracles' import of bitsandbytes would download a Hub kernel and run it."""
     from deployments.loading.hub_kernels import allow_hub_kernels

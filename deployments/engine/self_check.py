@@ -71,8 +71,9 @@ class SelfCheck:
         # A fault may spoil one kind of row only, so each kind is judged apart.
         self._kinds = [
             [row for row, (chunk, _) in enumerate(self._rows) if len(chunk.tokens) == 1],
-            [row for row, (chunk, at) in enumerate(self._rows) if len(chunk.tokens) > 1 and at < edge],
-            [row for row, (chunk, at) in enumerate(self._rows) if len(chunk.tokens) > 1 and at >= edge],
+            [row for row, (chunk, _) in enumerate(self._rows) if len(chunk.tokens) == 2],
+            [row for row, (chunk, at) in enumerate(self._rows) if len(chunk.tokens) > 2 and at < edge],
+            [row for row, (chunk, at) in enumerate(self._rows) if len(chunk.tokens) > 2 and at >= edge],
         ]
         self._reference: tuple[torch.Tensor, float] | None = None
 

@@ -11,12 +11,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
+import ray
 from ray._private import state, worker
 
 
 def keep_ray_in_background() -> None:
     """Call it in a worker. It leaves a cluster from `ray start` as it is, since other jobs may share that."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not ray.is_initialized():
         return
     with suppress(psutil.Error):
         raylet = next((parent for parent in psutil.Process().parents() if parent.name() == "raylet"), None)

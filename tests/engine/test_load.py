@@ -159,7 +159,7 @@ async def test_finished_tokens_are_sent_although_the_next_one_is_slow_to_come(ll
         if next(steps) == 5:
             released.wait()
 
-    with working("causal", llama) as worker:
+    with working("causal", llama, speculation="off") as worker:  # so that a step is one token
         before_embedding(worker, hold_the_sixth)
         try:
             async with aclosing(worker.generate(ENDLESS)) as messages, asyncio.timeout(30):

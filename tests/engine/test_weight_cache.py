@@ -208,6 +208,15 @@ def test_the_least_recently_used_entries_make_room(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("*.pt2"))) == 3
 
 
+def test_a_large_entry_that_must_go_takes_no_older_small_one_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "folder", lambda: tmp_path)
+    monkeypatch.setattr(disk_cache, "limit_bytes", lambda: 350)
+    for number, (name, size) in enumerate({"kernels.so": 10, "weights.pt": 200}.items()):
+        os.utime(disk_cache.add("a", name, lambda target, size=size: target.write_bytes(bytes(size))), (0, number))
+    disk_cache.make_room(200)
+    assert [path.name.rpartition("-")[2] for path in tmp_path.iterdir()] == ["kernels.so"]
+
+
 @pytest.mark.parametrize("stated", ["ten", "0", "nan"])
 def test_a_limit_that_is_no_size_is_refused(stated, monkeypatch):
     monkeypatch.setenv("MODELYARD_CACHE_GB", stated)

@@ -79,14 +79,16 @@ def make_room(size: int) -> None:
 
 
 def _evict(most_bytes: int) -> None:
-    """Deletes the least recently used entries."""
+    """Keeps the most recently used entries that fit. A large one that does not takes no small ones with it."""
     entries = []
     for path in folder().glob("*-*"):
         with suppress(FileNotFoundError):
             entries.append((path.stat(), path))
     total = 0
     for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-        if (total := total + stat.st_size) > most_bytes:
+        if total + stat.st_size <= most_bytes:
+            total += stat.st_size
+        else:
             with suppress(OSError):
                 path.unlink()
 
