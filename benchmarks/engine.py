@@ -31,6 +31,12 @@ def tuned_worker(family: str, source: str, device: str = "cpu", **settings: Any)
         yield worker
 
 
+def fill_cache(family: str, source: str) -> None:
+    """With the model's kernels, packed weights and compiled step."""
+    with tuned_worker(family, source):
+        pass
+
+
 async def run(worker: Worker, workload: Workload, seed: int) -> Run:
     clients = asyncio.Semaphore(workload.clients)
 

@@ -7,6 +7,7 @@ from typing import Any
 from benchmarks import client, servers
 from benchmarks.client import Run
 from benchmarks.comparisons import SMOLLM, median, rates
+from benchmarks.engine import fill_cache
 from benchmarks.natural import NATURAL
 from benchmarks.report import write_table
 from benchmarks.turns import Contender, in_turns
@@ -27,6 +28,7 @@ def draft_model() -> None:
 def _compare(source: str, settings: dict[str, Any], workloads: Iterable[str], seeds: range) -> list[list[str]]:
     settings = {"model": "off"} | settings
     models = {name: {"family": "causal", "source": source, "speculation": each} for name, each in settings.items()}
+    fill_cache("causal", source)  # so that the replicas share the weights, and none needs a float32 copy of its own
     with servers.modelyard_with(models) as served:
         contenders = {name: _asking(served, name) for name in models}
         results = {name: in_turns(contenders, NATURAL[name], seeds) for name in workloads}

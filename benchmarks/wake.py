@@ -8,7 +8,7 @@ import time
 import httpx
 
 from benchmarks.comparisons import SMOLLM
-from benchmarks.engine import tuned_worker
+from benchmarks.engine import fill_cache
 from benchmarks.report import write_table
 from deployments.loading.files import with_weights
 from tests.support.server import Server, running_server
@@ -30,7 +30,7 @@ print(tokenizer.decode(tokens[0, -1:]), flush=True)
 
 
 def wake() -> None:
-    _fill_cache()
+    fill_cache("causal", SMOLLM)  # a model that sleeps has run before
     model = {"family": "causal", "source": SMOLLM, "speculation": "off", "autoscaling": _SOON_ASLEEP}
     ours, theirs = [], []
     with running_server({"device": "cpu", "models": {"model": model}}, compile=None) as server:
@@ -49,12 +49,6 @@ def wake() -> None:
         ["Seconds to the first token", "modelyard, asleep", "Script", "Our time over the script's"],
         [["SmolLM2-135M", _summary(ours), _summary(theirs), f"**{ratio:.2f}×**"]],
     )
-
-
-def _fill_cache() -> None:
-    """A model that sleeps has run before, so its kernels, weights and compiled step are in the cache."""
-    with tuned_worker("causal", SMOLLM):
-        pass
 
 
 def _wait_until_asleep(server: Server) -> None:
