@@ -218,6 +218,7 @@ class ModelSettings(Section):
     cpus: float | None = Field(default=None, ge=0)
     threads: int | None = Field(default=None, gt=0)
     accelerator_type: str | None = None
+    tensor_parallel: int = Field(default=1, gt=0)  # the ranks of one replica
     autoscaling: Autoscaling = Autoscaling()
 
     max_batch: int = Field(default=32, gt=0)
@@ -265,6 +266,19 @@ class ModelSettings(Section):
         self.traits.check_settings(self)
         if self.draft and self.max_batch == 1:
             raise ValueError("drafts take the free places in the batch, so `speculation` needs a `max_batch` above 1")
+        return self
+
+    @model_validator(mode="after")
+    def _check_ranks(self) -> Self:
+        if (ranks := self.tensor_parallel) == 1:
+            return self
+        if self.gpus not in (None, 0, ranks):
+            raise ValueError(
+                f"with `tensor_parallel: {ranks}` each rank takes one whole GPU, so `gpus` may be {ranks}, "
+                f"or 0 for the CPU, but not {self.gpus:g}"
+            )
+        if (self.defaults.num_beams or 1) > 1:
+            raise ValueError("beam search (`defaults.num_beams`) does not work with `tensor_parallel`")
         return self
 
     @property

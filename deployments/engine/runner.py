@@ -6,6 +6,7 @@ from functools import partial
 from itertools import accumulate
 
 import numpy as np
+import torch
 
 from deployments.engine.architecture import Architecture
 from deployments.engine.attention.reference import ReferenceAttention
@@ -53,7 +54,7 @@ class ModelRunner:
         self._inputs = InputBuilder(num_slots, max_pages, cache.page_size, architecture.device)
         self._admissions: dict[int, Admission] = {}
         self._encoders: dict[int, Task] = {}  # those that have paused part of the way through
-        self._pending: PendingTokens | None = None
+        self.pending: PendingTokens | None = None
 
     def start(self, batch: Batch) -> Step:
         """Queues the forward pass. The step before must have had its `sample`, but need not be over."""
@@ -97,6 +98,11 @@ class ModelRunner:
             except Exception as error:
                 step.step_error = explain(error, self.architecture.devices)
 
+    def skip_sampling(self, step: Step) -> None:
+        """Takes the place of `sample` where another rank chooses the tokens, and sends them to `pending`."""
+        if step.forward and (plan := step.forward.plan):
+            self._expect(torch.empty(len(plan.slots), dtype=torch.int64, device=self.architecture.device), plan.slots)
+
     def admit(self, admission: Admission) -> None:
         self._admissions[admission.slot] = admission
         self._inputs.admit(admission, admission.adapter and self.architecture.adapters.index(admission.adapter))
@@ -111,7 +117,7 @@ class ModelRunner:
 
     def inputs(self, chunks: list[Chunk], extras: Mapping[str, np.ndarray] | None = None) -> StepInputs:
         arrays = {**self.architecture.input_arrays(chunks), **(extras or {})}
-        inputs = self._inputs.build(chunks, arrays, self._pending)
+        inputs = self._inputs.build(chunks, arrays, self.pending)
         with EmbeddingLora(self.architecture, inputs).applied():
             return self.architecture.complete_inputs(inputs, chunks)
 
@@ -166,4 +172,7 @@ class ModelRunner:
             logits = logits[forward.tensors.get("sampled_rows", slice(None))]
             step.drawn = self.sampler.launch(logits, plan, forward.tensors, list(map(restrictions.get, plan.slots)))
             step.sampled_slots = plan.slots
-            self._pending = PendingTokens(step.drawn.tokens, {slot: row for row, slot in enumerate(plan.slots)})
+            self._expect(step.drawn.tokens, plan.slots)
+
+    def _expect(self, tokens: torch.Tensor, slots: list[int]) -> None:
+        self.pending = PendingTokens(tokens, {slot: row for row, slot in enumerate(slots)})

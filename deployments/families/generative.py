@@ -30,6 +30,8 @@ class GenerativeModel(Family):
     def check_settings(cls, model: "ModelSettings") -> None:
         if model.processor and not cls.reads_media:
             raise ValueError(f"'processor' is for the vision family, and this model is {cls.name}")
+        if model.tensor_parallel > 1 and cls.encoder_decoder:
+            raise ValueError(f"'tensor_parallel' is for causal and vision models, and this one is {cls.name}")
         if model.at_most_once:
             raise ValueError("'at_most_once' is for the handler family; generating text has no side effects")
         if model.auto_truncate:

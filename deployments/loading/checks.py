@@ -6,8 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-import transformers
 from huggingface_hub import get_safetensors_metadata
 from safetensors import safe_open
 
@@ -28,13 +26,15 @@ from deployments.loading.files import (
     tokenizer_files,
 )
 from deployments.loading.gguf.source import is_here
-from deployments.loading.hub_kernels import allow_hub_kernels, avoid_hub_kernels, check_quantization
+from deployments.loading.hub_kernels import check_quantization
 from deployments.loading.listing import HANDLERS, check_not_trainer_output, check_shards, file_names, is_hub_id
 from deployments.loading.lora.config import check_usable
 from deployments.loading.merging import check_mergeable
 from deployments.loading.quantized.methods import check_quantizer
 from deployments.loading.sentence_config import read_sentence_config
+from deployments.loading.sharding.checks import check_shardable
 from deployments.loading.tokenizers import check_tokenizer, processor_folder
+from deployments.loading.weightless import weightless_model
 from deployments.protocol.errors import LoadFailed
 
 
@@ -116,6 +116,9 @@ class _Checks:
         with self._blaming("source"):
             if right_family:
                 check_quantizer(base.folder, settings, self._on_gpu, merging=base is not own)
+        with self._blaming("tensor_parallel"):
+            if right_family and settings.tensor_parallel > 1:
+                check_shardable(own.folder, settings)
         with self._blaming("family"):
             if right_family and not settings.traits.pools:
                 _check_head(base, settings)
@@ -183,12 +186,9 @@ def _check_head(source: _Source, settings: ModelSettings) -> None:
     if not (tensors := _tensor_names(source)):
         return
     config = load_config(source.folder, trust_remote_code=False)
-    allow_hub_kernels(False)  # building a model loads them even on the meta device
-    avoid_hub_kernels(config)
     if not settings.traits.encoder_decoder:
         config.is_decoder = True  # or an encoder's causal class prints a warning
-    with torch.device("meta"):
-        model = getattr(transformers, str(settings.traits.auto_class)).from_config(config, trust_remote_code=False)
+    model = weightless_model(config, settings)
     saved = {name.partition(".")[0] for name in tensors}
     if model.base_model_prefix in saved:
         return  # it was saved with some head, which transformers may know under another name

@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,8 @@ from deployments.loading.quantized.base import Quantizer, using
 from deployments.loading.quantized.layers import quantize
 from deployments.loading.quantized.methods import quantizer_for
 from deployments.loading.quantized.stored import check_codes_were_read
+from deployments.loading.sharding.cuts import Shard
+from deployments.loading.sharding.weights import finish_shard, reading_only
 from deployments.loading.weights import embedding_rows, name_some
 from deployments.protocol.errors import LoadFailed
 
@@ -38,8 +40,13 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length"
 
 
 def load_model(
-    settings: ModelSettings, device: str, gpu_share: float = 1.0, checkpoint: Checkpoint | None = None
+    settings: ModelSettings,
+    device: str,
+    gpu_share: float = 1.0,
+    checkpoint: Checkpoint | None = None,
+    shard: Shard | None = None,
 ) -> Any:
+    """With a `shard`, the checkpoint must have passed `check_shardable`."""
     code, on_gpu = settings.trust_remote_code, device != "cpu"
     checkpoint = checkpoint or fetch_checkpoint(settings, device)
     folder, adapter = checkpoint.folder, checkpoint.adapter
@@ -55,7 +62,10 @@ def load_model(
             quantizer = quantizer_for(folder, settings, on_gpu, merging=bool(adapter))
             if quantizer and adapter:
                 quantizer.is_adapted = changed_layers(adapter)
-            model = _load_weights(folder, config, auto_class, quantizer, code, options)
+            with reading_only(shard) if shard else nullcontext():
+                model = _load_weights(folder, config, auto_class, quantizer, code, options)
+            if shard:
+                finish_shard(model)
     if adapter:
         model = merge_adapter(model, adapter)
         if read_json(adapter / "generation_config.json"):

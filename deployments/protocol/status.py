@@ -24,6 +24,17 @@ FastPath = Literal[
 
 
 @dataclass(frozen=True)
+class RankInfo:
+    """One process of a tensor-parallel replica. Its sizes are in bytes, and 0 until it has loaded."""
+
+    pid: int
+    memory: int  # resident in the host's memory
+    gpu_memory: int
+    weights: int = 0  # of its part of the model
+    pages: int = 0  # what its keys and values take when the cache is full
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What is known only once a model is loaded."""
 

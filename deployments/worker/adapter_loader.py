@@ -55,23 +55,20 @@ class AdapterLoader:
 
     async def fetch(self, source: AdapterSource) -> tuple[Path, int]:
         """Its folder, and the least that it can take. A GPU may hold it in half the bits of its file."""
-        folder = await _on_own_thread(partial(fetch_adapter, source))
-        size = await _on_own_thread(partial(lora_bytes, folder))
+        folder = await on_own_thread(partial(fetch_adapter, source))
+        size = await on_own_thread(partial(lora_bytes, folder))
         return folder, size // 2 if self._base.on_gpu else size
 
     async def read(self, folder: Path) -> ReadAdapter:
-        return await _on_own_thread(partial(self._read, folder))
+        return await on_own_thread(partial(self._read, folder))
 
     async def install(self, read: ReadAdapter) -> LoadedAdapter:
         base, codec = self._base, read.codec
-        if base.batched:
-            while await self._between_steps(base.batched.prepare_for_adapters):
-                pass
-        adapter = await _on_own_thread(partial(_on_device, read.updates))
+        adapter, is_batched = await self._prepare(read.updates)
         await self._between_steps(partial(base.engine.add_adapter, adapter))
         info = AdapterInfo(
             "ready",
-            engine="batched" if base.batched and base.batched.adapter_check else "generate",
+            engine="batched" if is_batched else "generate",
             megabytes=read.nbytes / MEGABYTE,
             defaults=read.decoding.effective_defaults,
             has_chat_template=codec.has_chat_template,
@@ -87,6 +84,14 @@ class AdapterLoader:
         # Later, when the last reference to the weights is gone. Each loading thread may have had a heap of its own.
         loop = asyncio.get_running_loop()
         loop.call_later(1, loop.run_in_executor, None, return_memory)
+
+    async def _prepare(self, updates: dict[LayerRef, LoraUpdate]) -> tuple[Adapter, bool]:
+        """The adapter as the engine takes it, and whether its sequences can share steps with others."""
+        batched = self._base.batched
+        if batched:
+            while await self._between_steps(batched.prepare_for_adapters):
+                pass
+        return Adapter(await on_own_thread(partial(on_devices, updates))), bool(batched and batched.adapter_check)
 
     def _read(self, folder: Path) -> ReadAdapter:
         base, decoding = self._base, self._base.decoding
@@ -108,11 +113,11 @@ class AdapterLoader:
         return await asyncio.wrap_future(self._core.call(function))
 
 
-def _on_device(updates: dict[LayerRef, LoraUpdate]) -> Adapter:
-    return Adapter({ref: update.to(device_of(ref.layer)) for ref, update in updates.items()})
+def on_devices(updates: dict[LayerRef, LoraUpdate]) -> dict[LayerRef, LoraUpdate]:
+    return {ref: update.to(device_of(ref.layer)) for ref, update in updates.items()}
 
 
-async def _on_own_thread(work: Callable[[], Result]) -> Result:
+async def on_own_thread(work: Callable[[], Result]) -> Result:
     """In asyncio's pool, downloads would hold up the tokenizing of prompts.
 
     The thread then ends, because one that has run torch keeps OpenMP threads, which slow the engine's.

@@ -36,6 +36,7 @@ class DecodingDefaults:
     context: int
     encoder_decoder: bool
     new_tokens_limit: int
+    searches_beams: bool = True
 
     @property
     def effective_defaults(self) -> Parameters:
@@ -74,6 +75,9 @@ class DecodingDefaults:
         if (least := request.parameters.min_new_tokens or 0) > params.max_new_tokens:
             message = f"min_new_tokens is {least}, but at most {params.max_new_tokens} tokens may be generated"
             raise InvalidRequest(message, "min_new_tokens")
+        if params.num_beams > 1 and not self.searches_beams:
+            message = f"beam search ({params.num_beams} beams) does not work with tensor_parallel; set num_beams to 1"
+            raise InvalidRequest(message, "num_beams")
         if params.num_beams > 1:
             _check_beams(request, params)
         return params

@@ -61,7 +61,7 @@ def prepare(
 def _choice_params(params: SamplingParams, index: int, generated: int, loaded: LoadedModel) -> SamplingParams:
     """A resumed choice's random generator is wound forward here, because on the engine's thread all would wait."""
     seed, generator = (params.seed + index) % 2**64, None
-    if generated and params.sampled and params.seed_is_known and loaded.model.device.type == "cpu":
+    if generated and params.sampled and params.seed_is_known and loaded.device == "cpu":
         generator = skip_draws(seed, generated, loaded.model.config.get_text_config(decoder=True).vocab_size)
     return replace(params, seed=seed, generator=generator)
 

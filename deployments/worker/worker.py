@@ -8,17 +8,13 @@ from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Literal
 
 import torch
 import transformers
 
 from deployments.config import MEGABYTE, Limits, ModelSettings
 from deployments.engine.core import EngineCore
-from deployments.engine.cpu.setup import tune_for_cpu
 from deployments.engine.tasks import layers_of
-from deployments.engine.tuner import Tuner
 from deployments.loading.failures import explaining
 from deployments.protocol import AdapterInfo, AdapterSource, EngineLoad, Event, Media, ModelInfo, Request, Span
 from deployments.protocol.errors import Overloaded
@@ -28,6 +24,7 @@ from deployments.worker.delivery import Delivery, Pacer
 from deployments.worker.inputs import prepare
 from deployments.worker.loader import LoadedModel, load
 from deployments.worker.outputs import ChoiceDecoder
+from deployments.worker.tuning import Tuning
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +44,7 @@ class Worker:
     ) -> None:
         self._name = name
         self._settings = settings
-        self._device = device
         self._open: Counter[object] = Counter()  # the prompts under way for each request; only a list has several
-        self._pacer = Pacer(device)
         if threads := threads or settings.threads:
             torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
@@ -57,18 +52,20 @@ class Worker:
         # A thread that has run torch keeps its OpenMP threads for life, and with two such sets the engine's go to
         # sleep between operators. So the model loads on a thread that then ends.
         with ThreadPoolExecutor(1) as loader, explaining("the model"):
-            self.loaded = loader.submit(load, name, settings, limits or Limits(), device, gpu_share).result()
-        self._dtype = str(self.loaded.model.dtype).removeprefix("torch.")
-        self.core = core = EngineCore(self.loaded.engine)
-        for layer in layers_of(self.loaded.model):
-            layer.register_forward_pre_hook(lambda *_: core.note_progress())
-        self._adapters = AdapterCache(AdapterLoader(self.loaded, core), self._adapter_bytes())
-        self._tuners = self._start_tuning()
-        for tuner in self._tuners:
-            tuner.may_serve.wait()
+            self.loaded = loaded = loader.submit(self._load, limits or Limits(), device, gpu_share).result()
+        self._dtype = str(loaded.model.dtype).removeprefix("torch.")
+        self._pacer = Pacer(loaded.device)
+        self.core = EngineCore(loaded.engine)
+        self._follow_progress()
+        adapter_loader, room = self._adapter_loader()
+        stated = int(settings.adapter_cache_mb * MEGABYTE)
+        self._adapters = AdapterCache(adapter_loader, stated if room is None else min(stated, room))
+        self._tuning = Tuning()
+        if settings.compile and loaded.batched and not loaded.on_gpu:
+            self._tuning.start(name, self.core, loaded.batched, loaded.unsaved, loaded.draft)
         info = self.info()
         seconds = time.monotonic() - started
-        logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, device)
+        logger.info("Loaded %s in %.0f s: %s engine, %s on %s", name, seconds, info.engine, info.dtype, info.device)
 
     async def generate(self, request: Request, media: Sequence[Media] = ()) -> AsyncGenerator[list[Event], None]:
         # Refusing one prompt of a list that the ingress has admitted, or a resumed stream, would lose work under way.
@@ -108,13 +105,12 @@ class Worker:
 
     def info(self) -> ModelInfo:
         batched = self.loaded.batched
-        graph_sizes = tuple(batched.graph_sizes if batched else ())
         return ModelInfo(
             engine="batched" if batched else "generate",
-            compiled=self._tuning_state() or ("ready" if graph_sizes else "off"),
+            compiled=self._tuning.state(batched),
             fast_paths=tuple(batched.fast_paths if batched else ()),
-            graph_sizes=graph_sizes,
-            device=self._device,
+            graph_sizes=tuple(batched.graph_sizes if batched else ()),
+            device=self.loaded.device,
             dtype=self._dtype,
             max_context=self.loaded.decoding.context,
             defaults=self.loaded.decoding.effective_defaults,
@@ -131,8 +127,7 @@ class Worker:
         self.core.check_health()
 
     def close(self) -> None:
-        for tuner in self._tuners:
-            tuner.close()
+        self._tuning.close()
         self.core.close()
 
     @asynccontextmanager
@@ -147,25 +142,17 @@ class Worker:
         if unfinished := [sequence_id for sequence_id, decoder in decoders.items() if not decoder.finished]:
             self.core.abort(unfinished)
 
-    def _adapter_bytes(self) -> int:
-        stated = int(self._settings.adapter_cache_mb * MEGABYTE)
-        room = self.loaded.batched.adapter_bytes if self.loaded.batched else None
-        return stated if room is None else min(stated, room)
+    # What follows differs in a ShardedWorker.
 
-    def _start_tuning(self) -> list[Tuner]:
-        """For the model and then its draft model. On a GPU there is nothing left to tune once they have loaded."""
-        if self.loaded.on_gpu or not (self._settings.compile and self.loaded.batched):
-            return []
-        if self._dtype != "float32":
-            logger.warning("%s: the fast CPU kernels compute in float32, so `dtype` turns them off", self._name)
-            return []
-        models = {self._name: self.loaded, f"{self._name}'s draft model": self.loaded.draft}
-        return [
-            Tuner(name, self.core, model.batched, partial(tune_for_cpu, unsaved=model.unsaved))
-            for name, model in models.items()
-            if model and model.batched
-        ]
+    def _load(self, limits: Limits, device: str, gpu_share: float) -> LoadedModel:
+        return load(self._name, self._settings, limits, device, gpu_share)
 
-    def _tuning_state(self) -> Literal["pending", "ready", "off"] | None:
-        states = [tuner.state for tuner in self._tuners]
-        return "pending" if "pending" in states else next(iter(states), None)
+    def _follow_progress(self) -> None:
+        core = self.core
+        for layer in layers_of(self.loaded.model):
+            layer.register_forward_pre_hook(lambda *_: core.note_progress())
+
+    def _adapter_loader(self) -> tuple[AdapterLoader, int | None]:
+        """With the bytes that adapters may take on a GPU."""
+        batched = self.loaded.batched
+        return AdapterLoader(self.loaded, self.core), batched.adapter_bytes if batched else None

@@ -21,7 +21,7 @@ from deployments.engine.cpu.builds import Builder, BuildFailed
 from deployments.engine.cpu.kernels import build_kernels
 from deployments.engine.cpu.packing import named_tensors
 from deployments.protocol import AdapterSource
-from deployments.worker import loader
+from deployments.worker import loader, model_text
 from tests.support.adapters import peft_model, write_adapter
 from tests.support.architectures import write_text_model
 from tests.support.checkpoints import BASE_TOKENIZER
@@ -44,8 +44,10 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="module", autouse=True)
 def one_tokenizer():
     """The text models all have the same one, and reading it would take most of each start."""
-    tokenizer = loader.load_tokenizer(ModelSettings(family="causal", source=BASE_TOKENIZER))
-    with patch.multiple(loader, load_tokenizer=lambda _: tokenizer, TextCodec=functools.cache(loader.TextCodec)):
+    tokenizer = model_text.load_tokenizer(ModelSettings(family="causal", source=BASE_TOKENIZER))
+    with patch.multiple(
+        model_text, load_tokenizer=lambda _: tokenizer, TextCodec=functools.cache(model_text.TextCodec)
+    ):
         yield
 
 

@@ -47,7 +47,7 @@ class ScriptedDrafter(NgramDrafter):
 
 
 def always_draft(worker, rows=None, drafter=None):
-    scheduler = worker.loaded.batched.scheduler
+    scheduler = (worker.loaded.batched or worker.loaded.engine).scheduler
     speculator = replace(scheduler.speculator, drafter=drafter or scheduler.speculator.drafter)
     speculator.drafter.cost = 0
     scheduler.speculator = replace(speculator, costs=StepCosts(0.001, 0), max_rows=rows or speculator.max_rows)

@@ -173,7 +173,7 @@ async def assert_parity(worker, model, cases, alone=1, at_once=False):
             await anext(it)
             await after.wait()
 
-    with recorded_logits() as logits:
+    with getattr(worker, "recorded_logits", recorded_logits)() as logits:  # ranks record in their own process
         for index in range(alone):
             await run(index, 1000 + index, asyncio.Event())
         begun = [asyncio.Event() for _ in cases]

@@ -18,12 +18,17 @@ from deployments.engine.attention import native
 from deployments.engine.cpu import embedding, kernels, linear, lora, packing, quantized
 from deployments.engine.cpu.builds import Builder, compiler
 from deployments.engine.lora import adapter, backend
+from deployments.engine.parallel import collectives
+from deployments.engine.parallel import layers as parallel_layers
 from deployments.engine.runner import ModelRunner
 from deployments.engine.self_check import SelfCheck
 from deployments.loading.lora import layers as lora_layers
 from deployments.loading.lora import mixtures
 from deployments.loading.quantized import codes
 from deployments.loading.quantized import layers as quantized_layers
+from deployments.loading.sharding.cuts import Shard
+from deployments.loading.sharding.plan import plan_shard
+from deployments.loading.sharding.weights import sharding_of
 
 Layout = dict[Any, tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # each tensor's shape, strides and dtype
 _PACKAGE = Path(deployments.__file__).parent
@@ -41,6 +46,7 @@ class StepSignature:
     weights: Layout
     cache: list[Layout]  # for each field of KVCache
     forms: dict[str, quantized.QuantizedForm]  # by the layer's name
+    shard: Shard | None  # ranks whose weights have the same shapes share the result too
 
     @classmethod
     def of(cls, runner: ModelRunner, check: SelfCheck) -> "StepSignature":
@@ -49,14 +55,17 @@ class StepSignature:
         # Of one page or slot, since the size of the cache does not matter.
         cache = [_layout({layer: tensor[:1] for layer, tensor in part.items()}) for part in runner.cache]
         weights, forms = _layout(packing.named_tensors(model)), quantized.quantized_forms(model)
-        return cls(type(runner.architecture), type(model), model.config, inputs, weights, cache, forms)
+        shard = sharding.plan.shard if (sharding := sharding_of(model)) else None
+        return cls(type(runner.architecture), type(model), model.config, inputs, weights, cache, forms, shard)
 
     def cache_key(self) -> bytes:
         """Besides the signature, it holds all our code that shapes the compiled step."""
         config = {key: value for key, value in self.config.to_dict().items() if key != "_name_or_path"}
-        described = json.dumps([transformers.__version__, vars(self) | {"config": config}], default=str, sort_keys=True)
+        fields = vars(self) | {"config": config, "shard": self.shard and self.shard.size}
+        described = json.dumps([transformers.__version__, fields], default=str, sort_keys=True)
         traced: list[Any] = [*self.architecture.__mro__[:-1], step_inputs, native, kernels, linear, packing]
         traced += [embedding, lora, adapter, backend, lora_layers, mixtures, quantized, quantized_layers, codes]
+        traced += [collectives, parallel_layers, plan_shard, sharding_of] if self.shard else []
         traced += dict.fromkeys(type(form.rounding) for form in self.forms.values() if form.rounding is not None)
         sources = [*(Path(inspect.getfile(each)) for each in traced), kernels.OPERATORS, _TRACER]
         return described.encode() + b"".join(source.read_bytes() for source in sources)

@@ -20,7 +20,9 @@ from deployments.engine.cpu.lora import NativeLora
 from deployments.engine.cpu.packing import pack_module, packable_names
 from deployments.engine.encoder_cache import EncoderCache
 from deployments.engine.kv_cache.storage import KVCache
+from deployments.engine.parallel.layers import add_collectives
 from deployments.engine.step_inputs import TOKEN_AXES, StepInputs
+from deployments.loading.sharding.weights import narrow
 
 _EXAMPLE_SIZE = 16
 _OPTIONS = {
@@ -40,7 +42,11 @@ class _Step(torch.nn.Module):
         super().__init__()
         with torch.device("meta"):
             self.model = signature.model._from_config(signature.config, dtype=torch.float32).eval()
+        if signature.shard:
+            narrow(self.model, signature.shard)
         self.architecture = signature.architecture(self.model, EncoderCache())
+        if signature.shard:
+            add_collectives(self.architecture)
         for name, form in signature.forms.items():
             self.model.set_submodule(name, form.build())
         for name in packable_names(self.model):

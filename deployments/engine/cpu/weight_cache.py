@@ -23,6 +23,8 @@ from deployments.engine.cpu.kernels import build_kernels, load_kernels
 from deployments.engine.cpu.packing import named_tensors, packable_names, restore_module
 from deployments.loading.checkpoint import Checkpoint
 from deployments.loading.lora.layers import LayerRef
+from deployments.loading.sharding.cuts import Shard
+from deployments.loading.sharding.weights import narrow
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,8 @@ def is_cacheable(settings: ModelSettings, checkpoint: Checkpoint, device: str) -
 class CachedWeights:
     """Make it before the checkpoint is read, so that it can tell whether the files have changed since."""
 
-    def __init__(self, settings: ModelSettings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: ModelSettings, checkpoint: Checkpoint, shard: Shard | None = None) -> None:
+        self._shard = shard
         self._settings = settings
         self._checkpoint = checkpoint
         self._stamp = checkpoint.stamp()
@@ -51,7 +54,7 @@ class CachedWeights:
             kernels = build_kernels(Builder.finding_only())
             if path := disk_cache.find(cache_key(self._inputs(kernels)), _NAME):
                 load_kernels(kernels)
-                return _build_model(**_map(path))
+                return _build_model(self._shard, **_map(path))
         except BuildFailed:
             pass
         except Exception as error:
@@ -99,7 +102,7 @@ class CachedWeights:
         sources = sorted(Path(loading.__file__).parent.rglob("*.py"))
         sources += [Path(str(module.__file__)) for module in (embedding, linear, packing)] + [Path(__file__)]
         code = blake2b(b"".join(source.read_bytes() for source in sources)).hexdigest()
-        return repr((self._stamp, settings, kernels.name, transformers.__version__, code)).encode()
+        return repr((self._stamp, settings, self._shard, kernels.name, transformers.__version__, code)).encode()
 
 
 def _map(path: Path) -> dict[str, Any]:
@@ -107,10 +110,14 @@ def _map(path: Path) -> dict[str, Any]:
     return torch.load(path, mmap=True, weights_only=False)
 
 
-def _build_model(model_class: Any, config: Any, generation_config: Any, tensors: dict[str, torch.Tensor]) -> Any:
+def _build_model(
+    shard: Shard | None, model_class: Any, config: Any, generation_config: Any, tensors: dict[str, torch.Tensor]
+) -> Any:
     # Weights that are never written take no memory. The meta device would do too, but it imports torch's compiler.
     with no_init_weights():
         model = model_class._from_config(config, dtype=torch.float32)
+    if shard:
+        narrow(model, shard)
     for name in packable_names(model):
         restore_module(model, name, tensors)
     for name, tensor in tensors.items():

@@ -9,6 +9,7 @@ from deployments.engine.lora.adapter import Adapter
 from deployments.loading.lora.layers import LoraUpdate, adaptable_layers, device_of, features_of
 from deployments.loading.lora.mixtures import is_grouped
 
+_ID = -1  # a rank's other adapters are numbered by its scheduler
 _RANK = 3
 _STRENGTH = 0.1  # enough to show above the rounding of 16 bits, and too little to make the model chaotic
 
@@ -25,4 +26,4 @@ def probe_adapter(architecture: Architecture) -> Adapter:
         return LoraUpdate(down, up, _STRENGTH)
 
     updates = {ref: update(ref.layer) for ref in adaptable_layers(architecture.model).values()}
-    return Adapter(updates | architecture.derive_updates(updates))
+    return Adapter(updates | architecture.derive_updates(updates), id=_ID)

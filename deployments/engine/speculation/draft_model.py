@@ -5,17 +5,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from deployments.engine.batch import PENDING_TOKEN, Batch, BatchResult, Chunk
-from deployments.engine.batched import BatchedEngine
 from deployments.engine.kv_cache.prefix_cache import PrefixCache
 from deployments.engine.sampling.params import SamplingParams
+from deployments.engine.scheduler import Scheduler
 from deployments.engine.sequence import Sequence, SequenceStatus
 from deployments.engine.speculation.drafter import HitRate
-from deployments.engine.step import Step
+from deployments.engine.stepping import Runner, StartedStep
 
 logger = logging.getLogger(__name__)
 
 _PRIOR = 0.65
 _IDLE_FADING = 0.25  # for each token that was not guessed, so that a sequence which has backed off tries again
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    """A loaded draft model apart from its runner, which may be in another process."""
+
+    scheduler: Scheduler  # one that has never run, for its slots and pages
+    max_length: int
+    vocab_size: int
+    cost: float  # as in Drafter
 
 
 @dataclass
@@ -34,15 +44,15 @@ class DraftModel:
     sequence for which there is no room simply gets no drafts.
     """
 
-    def __init__(self, engine: BatchedEngine, cost: float, vocab_size: int) -> None:
-        """Takes over the engine's runner, slots and pages. `vocab_size` is that of the large model."""
-        scheduler = engine.scheduler
-        self.cost = cost
-        self._runner = engine.runner
-        self._max_length = engine.max_length
+    def __init__(self, runner: Runner, spec: DraftSpec, vocab_size: int) -> None:
+        """`vocab_size` is that of the large model."""
+        scheduler = spec.scheduler
+        self.cost = spec.cost
+        self._runner = runner
+        self._max_length = spec.max_length
         self._step_tokens = scheduler.step_tokens
         self._vocab_size = vocab_size
-        self._own_vocab_size: int = engine.runner.architecture.config.vocab_size
+        self._own_vocab_size = spec.vocab_size
         self._pages = scheduler.pages
         self._free_slots = list(scheduler.slots)
         # The slots of a recurrent model's snapshots serve to undo its guesses, so it reuses no prefix.
@@ -123,7 +133,7 @@ class DraftModel:
         new_pages = self._pages.beginning_in(own.pages, start, stop)
         return Chunk(own.slot, start, own.tokens[start:stop], new_pages, samples=stop == len(own.tokens))
 
-    def _launch(self, counts: dict[Sequence, int]) -> list[Step]:
+    def _launch(self, counts: dict[Sequence, int]) -> list[StartedStep]:
         """Queues all the steps. Each reads the guesses of the one before on the device, so none waits."""
         batches, self._next = [self._next], Batch()
         backups = dict(zip(counts, self._backup_slots or (), strict=False))

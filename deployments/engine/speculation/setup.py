@@ -6,7 +6,7 @@ from typing import Any
 
 from deployments.config import ModelSettings
 from deployments.engine.batched import BatchedEngine
-from deployments.engine.speculation.draft_model import DraftModel
+from deployments.engine.speculation.draft_model import DraftModel, DraftSpec
 from deployments.engine.speculation.ngrams import NgramDrafter
 from deployments.engine.speculation.speculator import MOST_ROWS, Speculator, StepCosts
 from deployments.engine.tasks import num_weights
@@ -44,6 +44,12 @@ def build_speculator(
         costs = replace(costs, verifying=costs.verifying + _RECURRENT_VERIFYING)
     drafter: DraftModel | NgramDrafter = NgramDrafter()
     if draft:
-        share = num_weights(draft.runner.architecture.model) / num_weights(model)
-        drafter = DraftModel(draft, share + _LEAST_DRAFT_STEP[on_gpu], vocab_size)
+        drafter = DraftModel(draft.runner, describe_draft(draft, model, on_gpu), vocab_size)
     return Speculator(drafter, costs, min(settings.max_batch, MOST_ROWS), backup_slots)
+
+
+def describe_draft(draft: BatchedEngine, model: Any, on_gpu: bool) -> DraftSpec:
+    """`model` is the large one, or the part of it that one rank computes."""
+    own = draft.runner.architecture
+    cost = num_weights(own.model) / num_weights(model) + _LEAST_DRAFT_STEP[on_gpu]
+    return DraftSpec(draft.scheduler, draft.max_length, own.config.vocab_size, cost)

@@ -21,8 +21,12 @@ from deployments.loading.lora.text import BaseText
 class LoraBase:
     """Make it before an architecture wraps the model's layers, which changes their names."""
 
-    def __init__(self, model: Any, settings: ModelSettings) -> None:
+    def __init__(
+        self, model: Any, settings: ModelSettings, weight_of: Callable[[LayerRef, str], Any] | None = None
+    ) -> None:
+        """`weight_of` gives a layer's "weight" or "bias", if the model's own are in other processes."""
         self.settings = settings
+        self.weight_of = weight_of
         self.layers: dict[str, LayerRef] = {}
         self.routers: set[str] = set()  # among the layers
         self.experts: dict[str, dict[str, LayerRef]] = {}  # apart from the layers: by module, then by parameter

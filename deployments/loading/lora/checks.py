@@ -2,15 +2,11 @@
 
 from functools import cached_property
 
-import torch
-import transformers
-
 from deployments.config import ModelSettings
 from deployments.loading.checks import is_examined
 from deployments.loading.configs import is_native, load_config
 from deployments.loading.failures import explaining
 from deployments.loading.files import descriptions
-from deployments.loading.hub_kernels import allow_hub_kernels, avoid_hub_kernels
 from deployments.loading.listing import file_names
 from deployments.loading.lora.base import LoraBase
 from deployments.loading.lora.config import read_lora_config
@@ -19,6 +15,7 @@ from deployments.loading.lora.origin import check_origin
 from deployments.loading.lora.reader import read_adapter_text, read_lora
 from deployments.loading.lora.tensors import check_contents, opened
 from deployments.loading.lora.text import read_generation, read_template
+from deployments.loading.weightless import weightless_model
 from deployments.loading.weights import embedding_rows
 
 
@@ -69,10 +66,6 @@ class AdapterChecks:
             config = load_config(folder, trust_remote_code=False)
             if rows := embedding_rows(folder.glob("model*.safetensors")):
                 config.get_text_config(decoder=True).vocab_size = rows
-            allow_hub_kernels(False)  # building a model loads them even on the meta device
-            avoid_hub_kernels(config)
-            with torch.device("meta"):
-                loader = getattr(transformers, str(settings.traits.auto_class))
-                return LoraBase(loader.from_config(config, trust_remote_code=False), settings)
+            return LoraBase(weightless_model(config, settings), settings)
         except Exception:
             return None  # the model's own checks report why

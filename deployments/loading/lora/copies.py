@@ -29,6 +29,8 @@ def check_copy(copy: Saved, ref: LayerRef | None, base: LoraBase) -> None:
                 f"an adapter with added tokens or resized embeddings ({rows} rows, where the base has {len(own)}) "
                 "cannot share a base"
             )
+        if ref and base.weight_of:
+            own = base.weight_of(ref, kind)
         if own.is_meta and is_table:  # `modelyard check` has no values to compare
             return
         quantized = is_table and (isinstance(layer, HoldsCodes) or base.is_gguf)  # which may have been widened

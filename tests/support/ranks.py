@@ -1,0 +1,182 @@
+"""Real ranks without Ray: processes that each hold a Rank, and are kept for the next model when theirs closes."""
+
+import multiprocessing
+import os
+import pickle
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+from deployments.config import Limits, ModelSettings
+from deployments.engine.cpu import setup
+from deployments.engine.cpu.builds import BuildFailed
+from deployments.loading.sharding.cuts import Shard
+from deployments.worker import rank as rank_module
+from deployments.worker.rank import Rank
+from deployments.worker.sharded import ShardedWorker
+from tests.support.oracle import recorded_logits
+
+here = SimpleNamespace(rank=None, stack=ExitStack(), logits=None)  # in a rank's process
+
+
+class RankPool:
+    """With `cards`, each process sees one GPU, as it does under Ray."""
+
+    def __init__(self, size, cards=False):
+        context = multiprocessing.get_context("spawn" if cards else "forkserver")
+        multiprocessing.set_forkserver_preload([__name__])
+        self.processes = [_Process(context, str(index) if cards else None) for index in range(size)]
+        self._device = "cuda" if cards else "cpu"
+
+    @contextmanager
+    def working(self, family, source, ranks, within=(), **settings):
+        """`within` are context managers of this module or another importable one, which each rank enters first."""
+        settings = ModelSettings(
+            family=family, source=str(source), tensor_parallel=ranks, **{"compile": False} | settings
+        )
+        processes = self.processes[:ranks]
+        for index, process in enumerate(processes):
+            process.run(_open, settings, Shard(index, ranks), self._device, within).result()
+        worker = ShardedWorker("model", settings, Limits(), processes)
+        worker.recorded_logits = processes[0].recorded_logits
+        try:
+            yield worker
+        finally:
+            worker.close()
+
+    def close(self):
+        for process in self.processes:
+            process.end()
+
+
+class _Process:
+    def __init__(self, context, card):
+        self._connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, card), daemon=True)
+        self.process.start()
+        theirs.close()
+        self._futures, self._numbers, self._sending = {}, count(), threading.Lock()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def run(self, function, *arguments):
+        with self._sending:
+            future = self._futures[number := next(self._numbers)] = Future()
+            try:
+                self._connection.send_bytes(pickle.dumps((number, function, arguments)))
+            except OSError as error:
+                self._futures.pop(number).set_exception(error)
+        return future
+
+    def call(self, method, *arguments):
+        return self.run(_call, method, *arguments)
+
+    def pulse(self):
+        return self.run(_pulse)
+
+    def kill(self):
+        self.run(_close)
+
+    def end(self):
+        self.process.kill()
+        self.process.join()
+
+    @contextmanager
+    def recorded_logits(self):
+        self.run(_record).result()
+        yield _Logits(self)
+
+    def _receive(self):
+        with suppress(EOFError, OSError):
+            while True:
+                number, result, error = pickle.loads(self._connection.recv_bytes())
+                future = self._futures.pop(number)
+                future.set_exception(error) if error else future.set_result(result)
+        with self._sending:
+            self._connection.close()
+            for future in self._futures.values():
+                future.set_exception(ConnectionError("its process has ended"))
+
+
+class _Logits:
+    def __init__(self, process):
+        self._process = process
+
+    def __getitem__(self, seed):
+        return self._process.run(_recorded, seed).result()
+
+
+@contextmanager
+def without_compiler():
+    with patch.object(setup, "build_step", side_effect=BuildFailed("left out of this test")):
+        yield
+
+
+@contextmanager
+def on_pretend_gpu():
+    """It needs TRITON_INTERPRET=1."""
+    from deployments.engine.cuda.kernels import card
+    from deployments.worker import loader
+    from tests.support.pretend_gpu import pretending
+
+    with (
+        pretending(),
+        patch.object(rank_module, "gpu_for", loader.gpu_for),
+        patch.object(card, "describe", lambda _: replace(card.H100, processors=1)),
+    ):
+        yield
+
+
+def _serve(connection, card):
+    if card:
+        os.environ["CUDA_VISIBLE_DEVICES"] = card
+        torch.backends.cudnn.allow_tf32 = False
+    calls, sending = ThreadPoolExecutor(1), threading.Lock()
+
+    def answer(number, function, arguments):
+        try:
+            reply = pickle.dumps((number, function(*arguments), None))
+        except Exception as error:
+            if function is not _pulse:
+                rank_module.logger.exception("A rank's call failed")
+            reply = pickle.dumps((number, None, error))
+        with sending:
+            connection.send_bytes(reply)
+
+    with suppress(EOFError):
+        while True:
+            message = pickle.loads(connection.recv_bytes())
+            answer(*message) if message[1] is _pulse else calls.submit(answer, *message)
+    os._exit(0)
+
+
+def _open(settings, shard, device, within):
+    for manager in within:
+        here.stack.enter_context(manager())
+    here.rank = Rank("model", settings, shard, "127.0.0.1", device, threads=1)
+
+
+def _call(method, *arguments):
+    return getattr(here.rank, method)(*arguments)
+
+
+def _pulse():
+    return here.rank.pulse()
+
+
+def _close():
+    here.rank.close()
+    here.stack.close()
+
+
+def _record():
+    here.logits = here.stack.enter_context(recorded_logits())
+
+
+def _recorded(seed):
+    return here.logits[seed]
