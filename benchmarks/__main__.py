@@ -3,7 +3,7 @@
 import argparse
 import time
 
-from benchmarks import adapters, comparisons, embeddings, extras, quantized, speculation, wake
+from benchmarks import adapters, comparisons, embeddings, extras, quantized, ranks, speculation, wake
 
 USUAL = {
     "causal": comparisons.causal,
@@ -21,6 +21,7 @@ ON_REQUEST = {
     "long": extras.long_prompts,
     "large": extras.large_model,
     "draft": speculation.draft_model,
+    "ranks": ranks.tensor_parallel,
     "int8": extras.int8,
     "four_bit": quantized.four_bit,
 }

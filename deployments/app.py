@@ -94,6 +94,8 @@ def _options(name: str, settings: Settings, placement: Placement) -> dict[str, A
         "graceful_shutdown_wait_loop_s": 0.5,
         "health_check_period_s": 5,
     }
+    if placement.ranks > 1:  # PACK puts them on one node if they fit, and otherwise on few
+        options |= {"placement_group_bundles": placement.bundles, "placement_group_strategy": "PACK"}
     if placement.one_per_node:
         options["max_replicas_per_node"] = 1
     if placement.min_replicas == placement.max_replicas:  # spares every process the reports that autoscaling needs

@@ -58,6 +58,7 @@ async def info(call: CurrentCall) -> Response:
             "model_pipeline_tag": model.traits.pipeline_tag if model.task == "text-generation" else model.task,
             "max_concurrent_requests": model.max_batch + model.max_queue,
             "max_batch_size": model.max_batch,
+            "tensor_parallel": model.tensor_parallel,
             "max_best_of": limits.n,
             "max_stop_sequences": limits.stops,
             "max_client_batch_size": limits.texts if model.traits.pools else limits.prompts,

@@ -10,6 +10,7 @@ from deployments.protocol.errors import Unavailable
 from deployments.serving import cluster
 from deployments.serving.controller import Application, application_details, read_application, read_release
 from deployments.serving.nodes import live_nodes
+from deployments.serving.posts import RankPost
 from deployments.serving.states import adapter_statuses, model_status
 
 HEADINGS = ("MODEL", "STATE", "COMMIT", "REPLICAS", "MEMORY", "RUNNING", "QUEUE", "RELEASE")
@@ -40,6 +41,8 @@ def _report(application: Application, release: Release) -> dict[str, Any]:
             "commit": status.commit,
             "version": model.version,
             "replicas": status.replicas,
+            "tensor_parallel": model.settings.tensor_parallel,
+            "ranks": [list(map(_rank, post.ranks)) for post in posts if post.ranks],
             "memory_bytes": sum(post.memory_mb for post in posts) * MEGABYTE,
             "gpu_memory_bytes": sum(post.gpu_memory_mb for post in posts) * MEGABYTE,
             "running": sum(post.running for post in posts),
@@ -60,6 +63,11 @@ def _report(application: Application, release: Release) -> dict[str, Any]:
     }
 
 
+def _rank(rank: RankPost) -> dict[str, Any]:
+    sizes = {f"{key}_bytes": value for key, value in asdict(rank.info).items() if key != "pid"}
+    return {"node": rank.location.node, "gpus": rank.location.cards, "pid": rank.info.pid} | sizes
+
+
 def _render(report: dict[str, Any]) -> str:
     rows: list[tuple[str, ...]] = [HEADINGS]
     notes = []
@@ -67,7 +75,10 @@ def _render(report: dict[str, Any]) -> str:
         release = model["release"] or {}
         memory = _size(model["memory_bytes"]) + (f" + {_size(gpu)} GPU" if (gpu := model["gpu_memory_bytes"]) else "")
         commit = (model["commit"] or "-")[:7]
-        counts = str(model["replicas"]), memory, str(model["running"]), str(model["queue"])
+        replicas = f"{model['replicas']}" + (
+            f" ({ranks} ranks each)" if (ranks := model["tensor_parallel"]) > 1 else ""
+        )
+        counts = replicas, memory, str(model["running"]), str(model["queue"])
         rows.append((name, model["state"], commit, *counts, release.get("state", "-")))
         if model["reason"]:
             notes.append(f"{name}: {model['reason']}")

@@ -134,7 +134,7 @@ def _allocator(
     spare: Spare | None,
 ) -> PageAllocator:
     page_size, sides = settings.page_size or _PAGE_SIZE, _sides(architecture)
-    pages, keep = cache_tokens(spec, settings.cache_mb, snapshots, spare) // page_size, None
+    pages, keep = cache_tokens(spec, settings.cache_mb, snapshots, spare, settings.tensor_parallel) // page_size, None
     if settings.cache_mb is None:
         pages = min(pages, 4 * sides * settings.max_batch * -(-context // page_size))
         if spare is None:  # or on the CPU old prefixes would in time claim the whole cache's memory

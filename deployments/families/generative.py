@@ -1,7 +1,7 @@
 """The Serve class that the families which generate text share: Serve's side of a Worker."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -40,24 +40,36 @@ class GenerativeModel(Family):
     async def __init__(self, release: "ModelRelease") -> None:  # type: ignore[misc]
         from deployments.loading.imports import import_transformers
         from deployments.serving.memory import ModelMemoryReturn, lasting_imports
+        from deployments.serving.posts import RankPost
+        from deployments.serving.ranks import start_ranks
         from deployments.serving.replica import Reporter, choose_device, choose_threads, start_replica
 
-        def load() -> "Worker":
+        adapters = {name: adapter.source for name, adapter in release.adapters.items()}
+        settings = release.settings.model_copy(update={"adapters": adapters})
+
+        def load() -> tuple["Worker", Callable[[], list[RankPost]]]:
             with lasting_imports():
-                import_transformers(release.settings, on_gpu=bool(release.placement.gpus))
+                import_transformers(settings, on_gpu=bool(release.placement.gpus))
                 from deployments.worker.worker import Worker
 
             device = choose_device(release)
-            share, threads = release.placement.gpus or 1.0, choose_threads(release.settings, device)
-            adapters = {name: adapter.source for name, adapter in release.adapters.items()}
-            settings = release.settings.model_copy(update={"adapters": adapters})
-            return Worker(release.name, settings, None, device, gpu_share=share, threads=threads)
+            share, threads = release.placement.gpus or 1.0, choose_threads(settings, device)
+            return Worker(release.name, settings, None, device, gpu_share=share, threads=threads), list
+
+        def load_on_ranks() -> tuple["Worker", Callable[[], list[RankPost]]]:
+            ranks = start_ranks(release, settings)
+            with lasting_imports():
+                from deployments.worker.sharded import ShardedWorker
+
+            worker = ShardedWorker(release.name, settings, None, ranks)
+            locations = [rank.locate() for rank in ranks]
+            return worker, lambda: list(map(RankPost, locations, worker.ranks()))
 
         self._name = release.name
         self._version = release.version
         self._memory = ModelMemoryReturn()
-        self._worker = await start_replica(release.name, load)
-        self._reporter = Reporter(release, self._worker.info, self._worker.load, self._worker.adapters)
+        self._worker, ranks = await start_replica(release.name, load_on_ranks if settings.tensor_parallel > 1 else load)
+        self._reporter = Reporter(release, self._worker.info, self._worker.load, self._worker.adapters, ranks)
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Requests bring their adapter's source, so all that a release changes here is which ones are worth keeping."""

@@ -1,4 +1,4 @@
-"""Calculates how replicas share GPUs. Ray places a fractional GPU on one card, and several GPUs on one node."""
+"""Calculates how replicas share GPUs. Ray places a fraction on one card, and an actor's GPUs on one node."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,11 @@ class Location:
 
     node: str
     cards: tuple[str, ...] = ()  # Ray's ids of its GPUs
+    ranks: tuple["Location", ...] = ()  # with tensor parallelism, these hold its resources
+
+    @property
+    def parts(self) -> tuple["Location", ...]:
+        return self.ranks or (self,)
 
 
 class FreeGpus:
@@ -28,6 +33,9 @@ class FreeGpus:
 
     def hold(self, gpus: float, location: Location) -> bool:
         """Reserves the very cards of a running replica, if they are known. Call it before any `take`."""
+        if location.ranks:
+            held = [self.hold(1, rank) for rank in location.ranks]
+            return all(held)
         if not (location.cards and (cards := self._by_id.get(location.node))):
             return False
         indexes = self._indexes.setdefault(location.node, {})
@@ -36,8 +44,8 @@ class FreeGpus:
             cards[index] = max(0, cards[index] - _split(gpus)[1])
         return True
 
-    def take(self, gpus: float, kind: str | None) -> bool:
-        """Reserves one replica's GPUs, if there is room."""
+    def take(self, gpus: float, kind: str | None, spans_nodes: bool = False) -> bool:
+        """Reserves one replica's GPUs, if there is room. With `spans_nodes`, on several nodes if none has enough."""
         count, part = _split(gpus)
         for cards in self._of_kind(kind):
             roomy = [index for index, free in enumerate(cards) if free >= part]
@@ -45,11 +53,13 @@ class FreeGpus:
                 for index in roomy[:count]:
                     cards[index] -= part
                 return True
-        return False
+        return spans_nodes and self.room_for(1, kind) >= count and all(self.take(1, kind) for _ in range(count))
 
-    def room_for(self, gpus: float, kind: str | None) -> int:
+    def room_for(self, gpus: float, kind: str | None, spans_nodes: bool = False) -> int:
         """How many more replicas would fit."""
         count, part = _split(gpus)
+        if spans_nodes:
+            return self.room_for(1, kind) // count
         return sum(sum(free // part for free in cards) // count for cards in self._of_kind(kind))
 
     def equal_share(self, replicas: int, kind: str | None) -> float:
@@ -62,6 +72,11 @@ class FreeGpus:
 
     def _of_kind(self, kind: str | None) -> list[list[int]]:
         return [cards for accelerator_type, cards in self._nodes if kind in (None, accelerator_type)]
+
+
+def times_in(available: float, needed: float) -> float:
+    """How often one amount of a resource fits in another, as Ray counts them."""
+    return round(available * WHOLE) // round(needed * WHOLE) if round(needed * WHOLE) else math.inf
 
 
 def one_nth(n: int) -> float:

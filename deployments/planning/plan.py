@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from deployments.config import Autoscaling, ImageSettings, ModelSettings, Settings
-from deployments.planning.gpus import FreeGpus, Location, check_share
+from deployments.planning.gpus import WHOLE, FreeGpus, Location, check_share, times_in
 from deployments.planning.machine import Node
 
 # A model's replica computes on all the cores of its node but reserves only this much, so that several models fit on
@@ -31,10 +31,27 @@ class Placement:
     accelerator_type: str | None = None
     one_per_node: bool = False
     selector: dict[str, Any] = field(default_factory=dict)  # the actor options that choose a node
+    ranks: int = 1  # with tensor parallelism they divide the CPUs and GPUs equally, and may be on several nodes
+
+    @property
+    def of_rank(self) -> "Placement":
+        """What must be on one node."""
+        cpus = self.cpus if self.ranks == 1 else math.floor(self.cpus / self.ranks * WHOLE) / WHOLE
+        return replace(self, cpus=cpus, gpus=self.gpus / self.ranks, ranks=1)
+
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        """Of a placement group, with one for each rank. The replica's own actor sits in the first."""
+        rank = self.of_rank
+        kind = {f"accelerator_type:{self.accelerator_type}": 0.001} if self.accelerator_type else {}
+        bundle = {name: amount for name, amount in ({"CPU": rank.cpus, "GPU": rank.gpus} | kind).items() if amount}
+        return [bundle or {"memory": 1}] * self.ranks  # Ray refuses an empty one
 
     @property
     def actor_options(self) -> dict[str, Any]:
         """Serve restarts a replica when their JSON changes, even from 0 to 0.0."""
+        if self.ranks > 1:
+            return {"num_cpus": 0.0, "num_gpus": 0.0}
         kind = {"accelerator_type": self.accelerator_type} if self.accelerator_type else {}
         return {"num_cpus": float(self.cpus), "num_gpus": float(self.gpus), **self.selector, **kind}
 
@@ -50,11 +67,17 @@ class Placement:
         parts = [f"{self.cpus:g} CPU"]
         if self.gpus:
             parts.append(f"{self.gpus:g} GPU" + (f" of type {self.accelerator_type}" if self.accelerator_type else ""))
-        return " and ".join(parts)
+        return " and ".join(parts) + (f" for {self.ranks} ranks" if self.ranks > 1 else "")
 
-    def fits(self, node: Node) -> bool:
-        right_type = self.accelerator_type in (None, node.accelerator_type)
-        return self.cpus <= node.cpus and self.gpus <= node.gpus and right_type
+    def describe_host(self) -> str:
+        return f"{'a node' if self.ranks == 1 else 'nodes'} with {self.describe()}"
+
+    def fits(self, nodes: Sequence[Node]) -> bool:
+        """Whether these could hold a replica, if they held nothing else."""
+        rank, kind = self.of_rank, self.accelerator_type
+        suitable = (node for node in nodes if kind in (None, node.accelerator_type))
+        room = (min(times_in(node.cpus, rank.cpus), times_in(node.gpus, rank.gpus)) for node in suitable)
+        return sum(room) >= self.ranks
 
 
 @dataclass(frozen=True)
@@ -110,8 +133,11 @@ def plan(settings: Settings, nodes: Sequence[Node], kept: Kept | None = None) ->
 
     warnings = [f"{name}: {advice}" for name, model in on_gpus.items() if (advice := check_share(model.gpus))]
     for name, placement in {"images": images, **models}.items():
-        if placement and not any(placement.fits(node) for node in nodes):
-            warnings.append(f"{name}: no node has {placement.describe()}, so it cannot start until one joins")
+        if placement and not placement.fits(nodes):
+            lack = "no node has {}, so it cannot start until one joins"
+            if placement.ranks > 1:
+                lack = "the nodes together do not have {}, so it cannot start until more join"
+            warnings.append(f"{name}: {lack.format(placement.describe())}")
         elif placement and placement.min_replicas and name in crowded_out:
             warnings.append(f"{name}: {NO_ROOM}")
     return Plan("cuda" if use_gpus else "cpu", ingress, images, models, tuple(warnings))
@@ -125,7 +151,7 @@ def _place_on_gpus(
     shares: dict[str, float] = {}
     crowded_out = set()
     before = {name: placement.gpus for name, placement in kept.placements.items()}
-    fixed = {name: model.gpus or before.get(name, 0) for name, model in models.items()}
+    fixed = {name: _stated_gpus(model) or before.get(name, 0) for name, model in models.items()}
     unplaced = {name: model.autoscaling.at_least for name, model in models.items()}
     for name, location in kept.replicas:
         if unplaced.get(name) and cards.hold(fixed[name], location):
@@ -137,7 +163,7 @@ def _place_on_gpus(
     def reserve(name: str, share: float) -> None:
         model = models[name]
         shares[name] = share
-        if not all(cards.take(share, model.accelerator_type) for _ in range(unplaced[name])):
+        if not all(cards.take(share, model.accelerator_type, model.tensor_parallel > 1) for _ in range(unplaced[name])):
             crowded_out.add(name)
 
     for name in order:
@@ -152,10 +178,18 @@ def _place_on_gpus(
 
     placements = {}
     for name, model in models.items():
-        most = model.autoscaling.at_least + cards.room_for(shares[name], model.accelerator_type)
+        most = model.autoscaling.at_least + cards.room_for(
+            shares[name], model.accelerator_type, model.tensor_parallel > 1
+        )
         cpus = nominal if model.cpus is None else model.cpus
-        placements[name] = Placement(_model_autoscaling(model, most), cpus, shares[name], model.accelerator_type)
+        placements[name] = Placement(
+            _model_autoscaling(model, most), cpus, shares[name], model.accelerator_type, ranks=model.tensor_parallel
+        )
     return placements, crowded_out
+
+
+def _stated_gpus(model: ModelSettings) -> float | None:
+    return model.tensor_parallel if model.tensor_parallel > 1 else model.gpus
 
 
 def _place_on_cpus(
@@ -169,13 +203,16 @@ def _place_on_cpus(
     placements = {}
     for name, model in models.items():
         room = int(max(0, sum(cores) - busy) // math.ceil(model.cpus)) if model.cpus else spare_nodes
+        if model.tensor_parallel > 1 and not model.cpus:
+            room = 0  # nothing could keep two groups off each other's cores
         spread = room > 0 and model.autoscaling.max_replicas is None
         if before := kept.get(name):  # a change restarts it, so it ends only where it would hold more replicas back
             spread = before.one_per_node and _most_stated(model) <= max(len(cores), before.max_replicas)
         placements[name] = Placement(
             _model_autoscaling(model, model.autoscaling.at_least + room),
             cpus=nominal if model.cpus is None else model.cpus,
-            one_per_node=not model.cpus and spread,
+            one_per_node=not model.cpus and spread and model.tensor_parallel == 1,
+            ranks=model.tensor_parallel,
         )
     return placements
 

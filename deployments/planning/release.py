@@ -143,7 +143,7 @@ def _kept(settings: Settings, deployed: Deployed) -> Kept:
 def _demands(settings: Settings) -> dict[str, tuple[object, int]]:
     """For the image pool and each model, the resources that the config states for a replica, and for how many."""
     return {"images": (settings.images.cpus, settings.images.autoscaling.at_least)} | {
-        name: ((model.gpus, model.cpus, model.accelerator_type), model.autoscaling.at_least)
+        name: ((model.gpus, model.cpus, model.accelerator_type, model.tensor_parallel), model.autoscaling.at_least)
         for name, model in settings.models.items()
     }
 
@@ -152,9 +152,11 @@ def _choose_nodes(planned: Plan, settings: Settings, last: Release | None, away:
     """A selector names nodes, which come and go. A deployment keeps its selector, since a new one restarts it."""
 
     def select(now: Placement, before: Placement | None, prefer_head: bool = False) -> Placement:
-        if now.gpus:
+        if now.gpus or now.ranks > 1:  # Serve has no fallback for the selector of a placement group
             return now
-        return replace(now, selector=before.selector if before and not before.gpus else away(prefer_head))
+        return replace(
+            now, selector=before.selector if before and not before.gpus and before.ranks == 1 else away(prefer_head)
+        )
 
     ingress = last.plan.ingress if last and last.settings.ingress.autoscaling == settings.ingress.autoscaling else None
     return replace(
@@ -185,6 +187,7 @@ def _describe(
     inputs = [VERSION, model.model_dump(mode="json"), sorted(stamps.values()), requirements, problem, needs_cuda]
     serve_options = _hash_serve_options(name, entry)
     inputs += [placement.actor_options, placement.one_per_node, serve_options]
+    inputs += placement.bundles if placement.ranks > 1 else []
     return ModelRelease(
         name=name,
         settings=model,

@@ -1,10 +1,11 @@
 """Finds out whether a model's new replica has room beside its old ones. If it has none, Serve would wait for ever."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from deployments.planning.gpus import FreeGpus, Location
+from deployments.planning.gpus import FreeGpus, Location, times_in
 from deployments.planning.machine import Node
 from deployments.planning.plan import Placement
 
@@ -26,10 +27,11 @@ class _Room:
         self._cards = FreeGpus([node])
         self._models: set[str] = set()
 
-    def fits(self, model: str, placement: Placement) -> bool:
-        has_card = not placement.gpus or self._cards.room_for(placement.gpus, placement.accelerator_type) > 0
-        alone = not placement.one_per_node or model not in self._models
-        return has_card and alone and placement.cpus <= round(self._cpus, 4)
+    def room_for(self, model: str, placement: Placement) -> float:
+        """How many times this fits."""
+        cards = self._cards.room_for(placement.gpus, placement.accelerator_type) if placement.gpus else math.inf
+        alone = (model not in self._models) if placement.one_per_node else math.inf
+        return min(cards, alone, times_in(max(self._cpus, 0), placement.cpus))
 
     def take(self, model: str, placement: Placement, location: Location | None = None) -> None:
         self._models.add(model)
@@ -48,16 +50,21 @@ class _Cluster:
         self._running = Counter(occupant.model for occupant in occupants)
         self._rooms = {node.id: _Room(node) for node in nodes}
         for occupant in occupants:
-            if room := self._rooms.get(occupant.location.node):
-                room.take(occupant.model, occupant.placement, occupant.location)
+            for location in occupant.location.parts:
+                if room := self._rooms.get(location.node):
+                    room.take(occupant.model, occupant.placement.of_rank, location)
 
-    def find(self, name: str) -> _Room | None:
-        return next((room for room in self._rooms.values() if room.fits(name, self._placements[name])), None)
+    def find(self, name: str) -> list[_Room] | None:
+        """A room for each rank of one more replica: all in the first that holds them, or else in the roomiest."""
+        ranks, rank = self._placements[name].ranks, self._placements[name].of_rank
+        places = [[room] * int(min(room.room_for(name, rank), ranks)) for room in self._rooms.values()]
+        found = [room for each in sorted(places, key=len, reverse=True) for room in each][:ranks]
+        return found if len(found) == ranks else None
 
     def place(self, name: str) -> bool:
-        if room := self.find(name):
-            room.take(name, self._placements[name])
-        return room is not None
+        for room in (rooms := self.find(name)) or ():
+            room.take(name, self._placements[name].of_rank)
+        return rooms is not None
 
     def start_missing(self) -> set[str]:
         """Brings each model up to its `min_replicas`, the largest first. Returns the models that lack the room."""
@@ -69,7 +76,7 @@ class _Cluster:
 def stranded(placements: Mapping[str, Placement], staying: Sequence[Occupant], nodes: Sequence[Node]) -> list[str]:
     """The models whose share would fit the GPUs, but not beside the `staying` replicas where Serve has put them."""
     lacking = _Cluster(placements, staying, nodes).start_missing()
-    return [name for name, each in placements.items() if name in lacking and each.gpus and any(map(each.fits, nodes))]
+    return [name for name, each in placements.items() if name in lacking and each.gpus and each.fits(nodes)]
 
 
 def without_room(
@@ -87,8 +94,9 @@ def without_room(
     # A replica no larger than the one that it replaces gives its room back, so one spare place serves all such models
     # in turn. A larger one keeps the room, and Ray may start it first.
     for name in sorted(changed, key=lambda name: (not grows(name), name)):
-        if not any(map(placements[name].fits, nodes)):
+        if not placements[name].fits(nodes):
             continue  # stopping the old version would not help: it serves until such a node joins
         if not (all(cluster.place(name) for _ in old[name]) if grows(name) else cluster.find(name)):
-            reasons[name] = f"no node has room for another replica with {placements[name].describe()}"
+            where = "no node has room" if placements[name].ranks == 1 else "the nodes have no room"
+            reasons[name] = f"{where} for another replica with {placements[name].describe()}"
     return reasons

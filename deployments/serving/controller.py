@@ -102,7 +102,7 @@ def read_deployed(name: str | None) -> Deployed:
     replicas = [replica for deployment in deployments.values() for replica in deployment.answering]
     return Deployed(
         read_release(name),
-        [(each.post.release, Location(each.node or "", each.post.cards)) for each in replicas if each.post],
+        [(each.post.release, _location(each.node, each.post)) for each in replicas if each.post],
         frozenset(model for model, deployment in deployments.items() if deployment.status == "DEPLOY_FAILED"),
     )
 
@@ -112,6 +112,10 @@ def application_being_built(args: dict[str, Any]) -> tuple[str | None, dict[str,
     found = {name: details for name, details in application_details().items() if _args(details) == args}
     name = min(found, key=lambda name: bool(found[name]["deployments"]), default=None)
     return name, {} if name is None else found[name]["deployed_app_config"]
+
+
+def _location(node: str | None, post: Post) -> Location:
+    return Location(node or "", post.cards, tuple(rank.location for rank in post.ranks))
 
 
 def _args(details: dict[str, Any]) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class Monitor:
                 self._explained.pop(name, None)
                 continue
             since = min(replica.since for replica in deployment.starting if not replica.has_process)
-            possible = any(placement.fits(node) for node in snapshot.nodes)
+            possible = placement.fits(snapshot.nodes)
             if (time.time() - since > SLOW_SECONDS or not possible) and self._explained.get(name) != reason:
                 self._explained[name] = reason
                 logger.warning("%s: a replica is %s", name, reason)

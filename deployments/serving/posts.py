@@ -10,10 +10,18 @@ from dataclasses import dataclass, field
 from ray import serve
 from ray.experimental import internal_kv
 
+from deployments.planning.gpus import Location
 from deployments.planning.release import ModelRelease
 from deployments.protocol import AdapterInfo, AdapterSource, ModelInfo
+from deployments.protocol.status import RankInfo
 
 NAMESPACE = "modelyard"
+
+
+@dataclass(frozen=True)
+class RankPost:
+    location: Location
+    info: RankInfo
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Post:
     running: int
     cards: tuple[str, ...] = ()  # Ray's ids of its GPUs
     adapters: dict[AdapterSource, AdapterInfo] = field(default_factory=dict)  # loading, loaded or failed
+    ranks: tuple[RankPost, ...] = ()  # of a tensor-parallel replica, whose memory above includes theirs
 
 
 def publish(post: Post) -> None:

@@ -19,7 +19,7 @@ from deployments.protocol.errors import LoadFailed
 from deployments.serving.logs import log_through_serve
 from deployments.serving.metrics import AdapterMetrics, EngineMetrics, MemoryMetrics
 from deployments.serving.ports import listen_where_ray_does
-from deployments.serving.posts import Post, publish, withdraw
+from deployments.serving.posts import Post, RankPost, publish, withdraw
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ class Reporter:
         info: Callable[[], ModelInfo],
         load: Callable[[], EngineLoad],
         adapters: Callable[[], dict[AdapterSource, AdapterInfo]] = dict,
+        ranks: Callable[[], list[RankPost]] = list,
     ) -> None:
+        self._ranks = ranks
         self._release = release
         self._info = info
         self._load = load
@@ -63,12 +65,14 @@ class Reporter:
 
     def _measure(self) -> Post:
         load, host, gpu = self._load(), psutil.Process().memory_info().rss, _gpu_bytes()
+        ranks = tuple(self._ranks())
+        host, gpu = host + sum(each.info.memory for each in ranks), gpu + sum(each.info.gpu_memory for each in ranks)
         self._engine_metrics.record(load)
         self._memory_metrics.record(host, gpu)
         adapters = self._adapters()
         self._adapter_metrics.record(adapters.values(), load.adapter_loads)
         memory = host // MEGABYTE, gpu // MEGABYTE
-        return Post(self._release, self._info(), *memory, load.waiting, load.running, self._cards, adapters)
+        return Post(self._release, self._info(), *memory, load.waiting, load.running, self._cards, adapters, ranks)
 
 
 def _gpu_bytes() -> int:
@@ -112,10 +116,11 @@ def choose_device(release: ModelRelease) -> Literal["cpu", "cuda"]:
     return "cpu"
 
 
-def choose_threads(model: ModelSettings, device: str) -> int:
-    """Ray sets OMP_NUM_THREADS=1 for a replica that reserves less than a core."""
+def choose_threads(model: ModelSettings, device: str, ranks_here: int = 1) -> int:
+    """For a replica, or for one of its ranks. Ray sets OMP_NUM_THREADS=1 for one that reserves less than a core."""
     if model.threads:
         return model.threads
+    cores = max(usable_cores() // ranks_here, 1)
     if model.cpus and model.cpus >= 1:
-        return min(usable_cores(), math.floor(model.cpus))
-    return min(usable_cores(), GPU_THREADS) if device == "cuda" else usable_cores()
+        return min(cores, max(math.floor(model.cpus / model.tensor_parallel), 1))
+    return min(cores, GPU_THREADS) if device == "cuda" else cores

@@ -70,10 +70,10 @@ def explain_wait(deployment: Deployment, placement: Placement, nodes: Sequence[N
     """What a starting replica that has no process waits for, if there is such a replica."""
     if all(replica.has_process for replica in deployment.starting):
         return None
-    if not any(placement.fits(node) for node in nodes):
-        return f"waiting for a node with {placement.describe()}, and the cluster has none"
+    if not placement.fits(nodes):
+        return f"waiting for {placement.describe_host()}, and the cluster has none"
     # Serve does not say whether the replica has a node yet; pip may be installing for a handler.
-    return f"waiting for its process to be set up, or for a node with {placement.describe()} free"
+    return f"waiting for its process to be set up, or for {placement.describe_host()} free"
 
 
 def explain_failure(message: str) -> str | None:

@@ -12,10 +12,10 @@ import psutil
 import torch
 import transformers
 
-from deployments.config import Limits, ModelSettings
+from deployments.config import MEGABYTE, Limits, ModelSettings
 from deployments.engine.batched import BatchedEngine
 from deployments.engine.core import EngineCore
-from deployments.engine.cpu.packing import named_tensors
+from deployments.engine.cpu.packing import stored_bytes
 from deployments.engine.cuda.device import gpu_for
 from deployments.engine.failures import Unbatchable
 from deployments.engine.lora.adapter import Adapter
@@ -140,15 +140,16 @@ class Rank:
         return self._on_engine_thread(lambda: getattr(self._layers[layer].layer, kind).detach().to("cpu", copy=True))
 
     def pulse(self) -> Pulse:
+        """Memory is rounded, since the replica posts its state whenever that changes."""
         process = psutil.Process()
-        memory = os.getpid(), process.memory_info().rss, torch.cuda.memory_reserved()
+        memory = os.getpid(), process.memory_info().rss // MEGABYTE * MEGABYTE, torch.cuda.memory_reserved()
         if not self._core:
             return Pulse(RankInfo(*memory))
         self._core.check_alive()
         engine, state = self._engine, self._tuning.state(self._engine)
         runner, pages = engine.runner, engine.scheduler.pages
         if self._weight_bytes[0] != state:  # packing changes them
-            self._weight_bytes = state, _stored_bytes(self._model)
+            self._weight_bytes = state, stored_bytes(self._model)
         return Pulse(
             RankInfo(*memory, self._weight_bytes[1], pages.total * pages.size * runner.spec.token_bytes.total()),
             self._layers_run + collectives.traffic.collectives,
@@ -201,12 +202,3 @@ def _on_passing_thread(work: Callable[[], None]) -> None:
     """For the reason given in Worker's constructor."""
     with ThreadPoolExecutor(1) as thread, explaining("the model"):
         thread.submit(torch.no_grad()(work)).result()
-
-
-def _stored_bytes(model: Any) -> int:
-    """A tied output layer is a view of the embeddings, so it adds nothing."""
-    total = end = 0
-    for start, size in sorted((each.data_ptr(), each.nbytes) for each in named_tensors(model).values()):
-        total += max(start + size - max(start, end), 0)
-        end = max(end, start + size)
-    return total

@@ -65,6 +65,15 @@ def unpacked_bytes(model: Any) -> int:
     return model.get_memory_footprint() + sum(each.nbytes for each in packed if each.itemsize == 2)
 
 
+def stored_bytes(model: Any) -> int:
+    """What its tensors take now. A tied output layer that is a view of the embeddings adds nothing."""
+    total = end = 0
+    for start, size in sorted((each.data_ptr(), each.nbytes) for each in named_tensors(model).values()):
+        total += max(start + size - max(start, end), 0)
+        end = max(end, start + size)
+    return total
+
+
 def _token_tables(model: Any) -> list[str]:
     # transformers takes a model's dtype and device from its first parameter, so one must remain: a norm's weight.
     has_norm = any(name.endswith(".weight") and each.ndim == 1 for name, each in model.named_parameters())

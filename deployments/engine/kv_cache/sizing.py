@@ -38,12 +38,16 @@ def num_backups(spec: CacheSpec, max_batch: int, spare: Spare | None) -> int:
     return min([_MOST_BACKUPS, max_batch // 2, *fitting])
 
 
-def cache_tokens(spec: CacheSpec, cache_mb: float | None, snapshots: int, spare: Spare | None) -> int:
-    """Over several cards the fullest one decides, since a page has rows in every layer."""
+def cache_tokens(spec: CacheSpec, cache_mb: float | None, snapshots: int, spare: Spare | None, ranks: int = 1) -> int:
+    """Over several cards the fullest one decides, since a page has rows in every layer.
+
+    `spec` and `spare` are those of one of the `ranks`, which share the other budgets equally.
+    """
+    token_bytes = spec.token_bytes.total() * ranks
     if cache_mb is not None:
-        return int(cache_mb * MEGABYTE / spec.token_bytes.total())
+        return int(cache_mb * MEGABYTE / token_bytes)
     if spare is None:
-        return min(_CPU_CACHE_BYTES, int(_machine_bytes() * _CPU_SHARE)) // spec.token_bytes.total()
+        return min(_CPU_CACHE_BYTES, int(_machine_bytes() * _CPU_SHARE)) // token_bytes
     states = spec.slot_bytes
     return min(max(spare[device] - snapshots * states[device], 0) // size for device, size in spec.token_bytes.items())
 

@@ -1,8 +1,8 @@
 """A replica's ranks as its scheduler sees them. If one fails, all are ended."""
 
 import logging
+import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
@@ -37,8 +37,8 @@ class RankProcess(Protocol):
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         """Calls run one at a time, in the order that they were made."""
 
-    def pulse(self) -> Future[Pulse]:
-        """It does not wait for those calls."""
+    def pulse(self) -> Future[Pulse | None]:
+        """It does not wait for those calls. None means that the process is still starting."""
 
     def kill(self) -> None: ...
 
@@ -54,7 +54,7 @@ class RankGroup:
         self._processes = processes
         self._patience: float = _SILENT_WHILE_LOADING
         self._ended: Future[str] = Future()  # with the cause
-        self._lock = threading.Lock()
+        self._lock, self._refreshing = threading.Lock(), threading.Lock()
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
     def call(self, rank: int, method: str, *arguments: Any) -> Future[Any]:
@@ -64,25 +64,30 @@ class RankGroup:
         return self.results([self.call(rank, method, *arguments) for rank in range(self.size)])
 
     def results(
-        self, futures: Sequence[Future[Any]], *, is_last: Callable[[Any], bool] | None = None, patience: float = 0
+        self,
+        futures: Sequence[Future[Any]],
+        *,
+        patience: float = math.inf,
+        is_failure: Callable[[Any], bool] = lambda _: False,
     ) -> list[Any]:
         """Fails the group at the first error, since the other ranks may be waiting for that one.
 
-        `is_last` picks out a result after which they may be doing so too. They then have SILENT_SECONDS.
+        For the same reason, they have only SILENT_SECONDS after a result that `is_failure`. The futures begin with
+        those of the ranks, in order.
         """
-        pending, deadline = set(futures), time.monotonic() + patience if patience else None
+        pending = set(futures)
         while pending:
-            timeout = deadline and deadline - time.monotonic()
-            done, _ = wait([*pending, self._ended], timeout, FIRST_COMPLETED)
+            done, _ = wait([*pending, self._ended], 1, FIRST_COMPLETED)
             self.check_health()
-            if not done:
-                late = ", ".join(str(index) for index, future in enumerate(futures[: self.size]) if future in pending)
+            # Counted, and not read from a clock, so that a machine which was suspended goes on as before.
+            if not done and (patience := patience - 1) <= 0:
+                late = next(rank for rank, future in enumerate(futures) if future in pending)
                 raise self.fail(f"rank {late} has stopped answering")
             for future in done:
                 if error := future.exception():
                     raise self._failure_of(error)
-                if is_last and is_last(future.result()):
-                    deadline = deadline or time.monotonic() + SILENT_SECONDS
+                if is_failure(future.result()):
+                    patience = min(patience, SILENT_SECONDS)
             pending -= done
         return [future.result() for future in futures]
 
@@ -92,10 +97,12 @@ class RankGroup:
 
     def refresh(self) -> None:
         """Brings `pulses` up to date."""
-        pulses = self.results([each.pulse() for each in self._processes], patience=self._patience)
-        before, self.pulses = self.pulses, pulses
-        if [each.progress for each in before] != [each.progress for each in pulses]:
-            self.on_progress()
+        with self._refreshing:  # or an older answer could overwrite a newer one
+            pulses = self.results([each.pulse() for each in self._processes], patience=self._patience)
+            if None not in pulses:
+                before, self.pulses = self.pulses, pulses
+                if [each.progress for each in before] != [each.progress for each in pulses]:
+                    self.on_progress()
 
     def check_health(self) -> None:
         if self._ended.done():
@@ -112,7 +119,7 @@ class RankGroup:
     def _failure_of(self, error: BaseException) -> Exception:
         if isinstance(error, LoadFailed):
             self._end(error.message)
-            return error
+            return LoadFailed(error.message)  # without what the rank's process has wrapped it in
         return self.fail(f"a rank has failed ({type(error).__name__}: {error})")
 
     def _end(self, cause: str) -> bool:

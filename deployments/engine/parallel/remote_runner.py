@@ -65,7 +65,7 @@ class RemoteStep:
         if not self.sampled:
             return BatchResult()
         group = self.runner.group
-        *launches, result = group.results([*self.launches, self.sampled], is_last=_has_failed)
+        *launches, result = group.results([*self.launches, self.sampled], is_failure=_has_failed)
         if any(launch != launches[0] for launch in launches):
             raise group.fail(f"a step did not go the same way on all ranks: {launches}")
         return result

@@ -1,37 +1,22 @@
 """A model on real gloo ranks gives what `generate` gives for the whole of it."""
 
 import asyncio
-import json
-import os
-import signal
-from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
-import torch
 import transformers as hf
 
-from deployments.engine.parallel import collectives, group
 from deployments.engine.scheduler import Scheduler
-from deployments.protocol import AdapterSource
-from deployments.protocol.errors import GenerationFailed, InvalidRequest, LoadFailed, Unavailable
-from tests.support.adapters import base_model, write_adapter
-from tests.support.architectures import LAYERS, LENGTHS, write_text_model
-from tests.support.checkpoints import BASE_TOKENIZER
-from tests.support.drafts import always_draft, assert_some_accepted_and_some_not, write_pair
-from tests.support.mixed_adapters import MixedAdapters, standin
+from tests.support.architectures import LENGTHS, write_text_model
 from tests.support.oracle import (
     assert_parity,
     chat_case,
-    events_of,
-    expected,
     picture,
     reference_model,
     token_cases,
-    tokens_of,
 )
-from tests.support.ranks import RankPool, here, without_compiler
+from tests.support.ranks import RankPool, without_compiler
 
 KERNELS = {"compile": True, "within": [without_compiler]}
 
