@@ -3,7 +3,6 @@
 The replica owns them, so Ray ends them when it ends. They are never restarted alone: Serve replaces the whole group.
 """
 
-import logging
 from concurrent.futures import Future
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,7 @@ from deployments.loading.imports import import_transformers
 from deployments.planning.gpus import Location
 from deployments.planning.machine import limit_spinning
 from deployments.planning.release import ModelRelease
+from deployments.serving.logs import log_beside_serve
 from deployments.serving.memory import lasting_imports
 from deployments.serving.replica import choose_device, choose_threads
 
@@ -27,8 +27,7 @@ if TYPE_CHECKING:
 class RankActor:
     def __init__(self, release: ModelRelease, settings: ModelSettings, rank: int, neighbours: int) -> None:
         """`neighbours` is the number of the replica's ranks on this node, itself included."""
-        logging.basicConfig(format=f"%(levelname)s %(asctime)s {release.name} rank {rank} -- %(message)s")
-        logging.getLogger("deployments").setLevel(logging.INFO)
+        log_beside_serve(f"{release.name}_rank{rank}")
         limit_spinning()
         self._arguments = release, settings, rank, neighbours
         with lasting_imports():  # while the replica imports too

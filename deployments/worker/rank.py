@@ -50,7 +50,7 @@ class RankModel:
     generation_config: Any
     dtype: torch.dtype
     device: str
-    store: tuple[str, int] | None  # from the first rank: where all are to meet
+    rendezvous: collectives.Address  # from the first rank
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,13 @@ class Rank:
     def load(self) -> RankModel:
         """Needs no other rank, so a slow download on one node makes no collective time out."""
         _on_passing_thread(self._load)
-        self._store = None if self._shard.rank else collectives.open_store(self._host)
-        store = (self._host, self._store.port) if self._store else None
-        return RankModel(self._model.config, self._model.generation_config, self._model.dtype, self._device, store)
+        self._rendezvous = None if self._shard.rank else collectives.Rendezvous(self._host)
+        model, address = self._model, self._rendezvous.address if self._rendezvous else ""
+        return RankModel(model.config, model.generation_config, model.dtype, self._device, address)
 
-    def start(self, store: tuple[str, int], context: int, vocab_size: int) -> RankEngine:
+    def start(self, rendezvous: collectives.Address, context: int, vocab_size: int) -> RankEngine:
         """All ranks must call it at once."""
-        collectives.join(self._shard, self._store or store, self._host, self._device)
+        collectives.join(self._shard, rendezvous, self._host, self._device)
         _on_passing_thread(partial(self._start_engine, context, vocab_size))
         engine, draft, on_gpu = self._engine, self._draft.batched if self._draft else None, bool(self._gpu)
         overlaps = "overlap" in engine.fast_paths

@@ -84,7 +84,7 @@ class ShardedWorker(Worker):
             check_same_vocabulary(text.tokenizer, load_tokenizer(draft_settings(settings)))
 
         vocab_size = text.decoding.vocab_size
-        engines: list[RankEngine] = group.call_all("start", first.store, text.decoding.context, vocab_size)
+        engines: list[RankEngine] = group.call_all("start", first.rendezvous, text.decoding.context, vocab_size)
         smallest = min(engines, key=lambda each: each.scheduler.pages.total)
         self._engine = ShardedEngine(self._with_draft(smallest.scheduler, engines[0], vocab_size), group, model)
         self._room_for_adapters = smallest.adapter_bytes

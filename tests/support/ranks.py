@@ -16,6 +16,7 @@ import torch
 from deployments.config import Limits, ModelSettings
 from deployments.engine.cpu import setup
 from deployments.engine.cpu.builds import BuildFailed
+from deployments.engine.parallel import collectives
 from deployments.loading.sharding.cuts import Shard
 from deployments.worker import rank as rank_module
 from deployments.worker.rank import Rank
@@ -35,14 +36,14 @@ class RankPool:
         self._device = "cuda" if cards else "cpu"
 
     @contextmanager
-    def working(self, family, source, ranks, within=(), **settings):
+    def working(self, family, source, ranks, within=(), host="127.0.0.1", **settings):
         """`within` are context managers of this module or another importable one, which each rank enters first."""
         settings = ModelSettings(
             family=family, source=str(source), tensor_parallel=ranks, **{"compile": False} | settings
         )
         processes = self.processes[:ranks]
         for index, process in enumerate(processes):
-            process.run(_open, settings, Shard(index, ranks), self._device, within).result()
+            process.run(_open, settings, Shard(index, ranks), host, self._device, within).result()
         worker = ShardedWorker("model", settings, Limits(), processes)
         worker.recorded_logits = processes[0].recorded_logits
         try:
@@ -132,6 +133,11 @@ def on_pretend_gpu():
         yield
 
 
+def traffic():
+    """Run it in a rank: how many collectives it has made, and their bytes."""
+    return collectives.traffic.collectives, collectives.traffic.bytes
+
+
 def _serve(connection, card):
     if card:
         os.environ["CUDA_VISIBLE_DEVICES"] = card
@@ -155,10 +161,10 @@ def _serve(connection, card):
     os._exit(0)
 
 
-def _open(settings, shard, device, within):
+def _open(settings, shard, host, device, within):
     for manager in within:
         here.stack.enter_context(manager())
-    here.rank = Rank("model", settings, shard, "127.0.0.1", device, threads=1)
+    here.rank = Rank("model", settings, shard, host, device, threads=1)
 
 
 def _call(method, *arguments):

@@ -7,8 +7,10 @@ the CPU each rank tunes at its own pace.
 
 import os
 import socket
+import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -20,6 +22,8 @@ from deployments.loading.sharding.cuts import Shard
 
 # It bounds only the waits of a start-up, when one rank may be compiling. group.py notices a failure much sooner.
 _TIMEOUT = timedelta(minutes=10)
+
+Address = str | tuple[str, int]  # a file, or a host and a port
 
 
 @dataclass
@@ -35,28 +39,39 @@ class Traffic:
 traffic = Traffic()
 
 
-def open_store(host: str) -> dist.TCPStore:
-    """Where the ranks meet. Left to itself, it would listen on every interface."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+class Rendezvous:
+    """Where the ranks find each other. The first rank makes it, and passes its `address` on."""
+
+    def __init__(self, host: str) -> None:
+        self.address: Address
+        if host == "127.0.0.1":  # all are on this machine, and a TCPStore would ask a name server about that address
+            self._folder = tempfile.TemporaryDirectory(prefix="modelyard-ranks-")
+            self.address = f"{self._folder.name}/store"
+            return
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address = host, listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            *self.address, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
 
 
-def join(shard: Shard, store: dist.Store | tuple[str, int], host: str, device: str) -> None:
-    """Waits for the other ranks. `store` is the first rank's, or its address; `host` is this rank's own address."""
+def join(shard: Shard, address: Address, host: str, device: str) -> None:
+    """Waits for the other ranks. `host` is this rank's own address."""
     for interface, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):  # or gloo would go by the machine's name
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    dist.init_process_group(
-        "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
-        store=dist.TCPStore(*store, timeout=_TIMEOUT) if isinstance(store, tuple) else store,
-        rank=shard.rank,
-        world_size=shard.size,
-        timeout=_TIMEOUT,
+    if device == "cpu" and sys.platform == "linux":
+        # gloo's threads inherit this. One that wakes then lets the thread whose lock it needs finish first, and does
+        # not spin in its place. Where every core is busy, that halves the time of a collective.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    store = (
+        dist.FileStore(address, shard.size) if isinstance(address, str) else dist.TCPStore(*address, timeout=_TIMEOUT)
     )
+    backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend, store=store, rank=shard.rank, world_size=shard.size, timeout=_TIMEOUT)
 
 
 def leave() -> None:
