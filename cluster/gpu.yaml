@@ -47,10 +47,14 @@ applications:
           max_context: 16384
           autoscaling: {min_replicas: 0, max_replicas: 2, downscale_to_zero_delay_s: 1800}
 
-        # One model over the four cards of a machine.
+        # Four cards that compute together.
         large:
           family: causal
           source: Qwen/Qwen3-32B
-          gpus: 4
+          tensor_parallel: 4
           accelerator_type: L40S
           autoscaling: {min_replicas: 0, max_replicas: 1, downscale_to_zero_delay_s: 1800}
+
+    # Its ranks wait for a machine with four cards. Without this, four machines with one card each would do.
+    deployments:
+      - {name: large, placement_group_strategy: STRICT_PACK}

@@ -17,7 +17,8 @@ docker:
   image: YOUR-REGISTRY/modelyard:0.1.0  # built from cluster/Dockerfile
   container_name: modelyard
   run_options: ["--ulimit nofile=65536:65536", "--volume models:/models"]
-  worker_run_options: ["--env NVIDIA_VISIBLE_DEVICES=all"]
+  # NCCL carries a tensor-parallel model's sums through /dev/shm, which Ray's object store fills too.
+  worker_run_options: ["--env NVIDIA_VISIBLE_DEVICES=all", "--ipc host", "--ulimit memlock=-1"]
 
 file_mounts:
   ~/modelyard.env: ~/modelyard.env  # MODELYARD_API_KEY and HF_TOKEN

@@ -8,7 +8,7 @@ spec:
   accessModes: [ReadWriteMany]  # every pod shares one cache, so a model is downloaded once
   storageClassName: YOUR-SHARED-STORAGE-CLASS
   resources:
-    requests: {storage: 200Gi}
+    requests: {storage: 300Gi}
 ---
 apiVersion: ray.io/v1
 kind: RayService
@@ -51,6 +51,13 @@ spec:
               source: google/flan-t5-xl
               gpus: 0.5
               autoscaling: {min_replicas: 0, max_replicas: 2, downscale_to_zero_delay_s: 1800}
+            large:  # four cards that compute together
+              family: causal
+              source: Qwen/Qwen3-32B
+              tensor_parallel: 4
+              autoscaling: {min_replicas: 0, max_replicas: 1, downscale_to_zero_delay_s: 1800}
+        deployments:  # its ranks wait for a pod with four cards, where four pods with one would otherwise do
+          - {name: large, placement_group_strategy: STRICT_PACK}
 
   rayClusterConfig:
     rayVersion: 2.61.0
@@ -121,7 +128,7 @@ spec:
           spec:
             securityContext: *user
             volumes: *volumes
-            tolerations:
+            tolerations: &gpu-nodes
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
@@ -131,3 +138,29 @@ spec:
                 resources:
                   requests: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
+
+      - groupName: four-gpus
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 1
+        rayStartParams:
+          object-store-memory: "8000000000"  # it lies in /dev/shm too, and this leaves the rest to NCCL
+        template:
+          spec:
+            securityContext: *user
+            volumes:
+              - name: models
+                persistentVolumeClaim: {claimName: modelyard-models}
+              - name: shared-memory  # NCCL carries the ranks' sums through it, and a container's own has 64 MB
+                emptyDir: {medium: Memory, sizeLimit: 16Gi}
+            tolerations: *gpu-nodes
+            containers:
+              - name: ray-worker
+                image: *image
+                env: *env
+                volumeMounts:
+                  - {name: models, mountPath: /models}
+                  - {name: shared-memory, mountPath: /dev/shm}
+                resources:
+                  requests: {cpu: "24", memory: 192Gi, nvidia.com/gpu: "4"}
+                  limits: {cpu: "24", memory: 192Gi, nvidia.com/gpu: "4"}

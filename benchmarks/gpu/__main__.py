@@ -1,4 +1,4 @@
-"""Checks modelyard's engine on this machine's first card, times it beside transformers, and writes a report."""
+"""Checks modelyard's engine on this machine's cards, times it beside transformers, and writes a report."""
 
 import argparse
 import asyncio
@@ -13,7 +13,7 @@ from benchmarks.gpu.results import Result
 from benchmarks.gpu.supervisor import Job, Supervisor
 from benchmarks.gpu.workload import MODELS
 
-PARTS = ("parity", "precision", "kernels", "engine", "baselines")
+PARTS = ("parity", "precision", "kernels", "ranks", "engine", "baselines")
 ON_REQUEST = ("architectures",)  # all of tests/engine/test_on_gpu.py, which needs a run to itself
 _MINUTES = 8.75  # which leaves time to unpack the bundle and to clean up within nine
 _DRY_RUN_MINUTES = 30  # it needs far fewer, unless the machine is busy
@@ -57,6 +57,7 @@ class Run:
     def _checks(self, at_once: int) -> list[Job]:
         jobs = [self._job("parity", MODELS[model]) for model in self._args.models if "parity" in self._args.parts]
         jobs += [self._job("precision", model) for model in self._args.models if "precision" in self._args.parts]
+        jobs += [self._job("ranks")] if "ranks" in self._args.parts else []
         shares = max(at_once - len(jobs), 2)
         for part in ("kernels", "architectures"):
             if part in self._args.parts:

@@ -23,6 +23,7 @@ from benchmarks.gpu.workload import GIB
 
 _ON_MODELS = {"precision": check_precision, "engine": time_engine, "baselines": time_baselines}
 _WARNING_CHARACTERS = 1000
+_RANKS_TEST_SECONDS = 90  # each starts two processes, which compile their kernels
 _LAST_TEST_SECONDS = 30  # a kernel's test may take this long to compile and run
 
 
@@ -52,7 +53,7 @@ def describe_machine(dry_run: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["machine", "parity", "kernels", "architectures", *_ON_MODELS])
+    parser.add_argument("kind", choices=["machine", "parity", "kernels", "ranks", "architectures", *_ON_MODELS])
     parser.add_argument("subject", nargs="?", help="a model, or a share of the tests such as 0/4")
     parser.add_argument("--dry-run", action="store_true")
     args = parser.parse_args()
@@ -67,6 +68,10 @@ def main() -> None:
         describe_machine(args.dry_run)
     elif args.kind == "parity":
         run_tests(f"tests/engine/test_on_gpu.py::test_the_fast_paths_match_generate[{args.subject}]")
+    elif args.kind == "ranks" and not args.dry_run and torch.cuda.device_count() < 2:
+        send("skipped", "tensor parallelism needs two cards")
+    elif args.kind == "ranks":
+        run_tests("tests/engine/test_on_gpu.py::test_two_ranks_match_generate", seconds=seconds - _RANKS_TEST_SECONDS)
     elif args.kind == "architectures":
         run_tests("tests/engine/test_on_gpu.py", *map(int, args.subject.split("/")))
     elif args.kind == "kernels":

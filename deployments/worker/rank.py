@@ -1,12 +1,13 @@
 """One process of a tensor-parallel replica: a part of the model, and a runner that follows the scheduler's calls."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import torch
@@ -79,7 +80,8 @@ class Rank:
         self._runners: dict[Role, RankRunner] = {}
         self._adapters: dict[int, Adapter] = {}  # by id
         self._layers_run = 0
-        self._weight_bytes: tuple[object, int] = None, 0  # with the state of tuning that they were counted in
+        self._compiled: Literal["pending", "ready", "off"] = "pending"
+        self._weight_bytes = 0
         torch.set_num_threads(threads)
         transformers.logging.disable_progress_bar()
 
@@ -102,13 +104,13 @@ class Rank:
             self._runners["draft"] = runner(draft.runner, is_shared=False)
         for layer in layers_of(self._model):
             layer.register_forward_pre_hook(self._note_layer)
+        scheduler = copy.deepcopy(engine.scheduler)  # before another thread may use it
         self._core = EngineCore(engine)  # for its thread alone: this engine's own scheduler gets no sequence
         if self._settings.compile and not on_gpu:
             self._tuning.start(self._name, self._core, engine, self._unsaved, self._draft)
+        self._on_engine_thread(self._note_tuning)
         described = describe_draft(draft, self._model, on_gpu) if draft else None
-        return RankEngine(
-            engine.scheduler, min(engine.context, engine.max_length), engine.adapter_bytes, on_gpu, described
-        )
+        return RankEngine(scheduler, engine.max_length, engine.adapter_bytes, on_gpu, described)
 
     def step(self, role: Role, method: str, *arguments: Any) -> Any:
         """Calls a method of RankRunner."""
@@ -146,14 +148,14 @@ class Rank:
         if not self._core:
             return Pulse(RankInfo(*memory))
         self._core.check_alive()
-        engine, state = self._engine, self._tuning.state(self._engine)
+        engine = self._engine
         runner, pages = engine.runner, engine.scheduler.pages
-        if self._weight_bytes[0] != state:  # packing changes them
-            self._weight_bytes = state, stored_bytes(self._model)
+        if self._compiled != self._tuning.state(engine):
+            self._core.call(self._note_tuning)
         return Pulse(
-            RankInfo(*memory, self._weight_bytes[1], pages.total * pages.size * runner.spec.token_bytes.total()),
+            RankInfo(*memory, self._weight_bytes, pages.total * pages.size * runner.spec.token_bytes.total()),
             self._layers_run + collectives.traffic.collectives,
-            state,
+            self._compiled,
             tuple(engine.fast_paths),
             tuple(engine.graph_sizes),
             runner.architecture.encoder_cache.hits,
@@ -193,6 +195,11 @@ class Rank:
     def _on_engine_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         assert self._core
         return self._core.call(partial(function, *arguments)).result()
+
+    def _note_tuning(self) -> None:
+        """On the engine's thread, where the layers are packed."""
+        self._weight_bytes = stored_bytes(self._model)
+        self._compiled = self._tuning.state(self._engine)
 
     def _note_layer(self, *_: Any) -> None:
         self._layers_run += 1

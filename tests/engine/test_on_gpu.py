@@ -4,7 +4,7 @@ Without a card, and with TRITON_INTERPRET=1, they run in miniature on the CPU, a
 """
 
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -12,6 +12,7 @@ import torch
 import transformers as hf
 
 from benchmarks.gpu.fast_paths import describe_fast_paths, missing_adapter_paths, missing_fast_paths
+from deployments.engine.cuda.graphs import graph_sizes
 from tests.support import checkpoints, pooling
 from tests.support.architectures import ARCHITECTURES, qwen2_5_vl, write_text_model, write_vision_model
 from tests.support.cards import DEVICE
@@ -19,6 +20,7 @@ from tests.support.checkpoints import BASE_TOKENIZER
 from tests.support.mixed_adapters import MixedAdapters
 from tests.support.oracle import assert_parity, chat_case, picture, reference_model, token_cases, tokens_of, working
 from tests.support.pretend_gpu import PretendGpu, pretending
+from tests.support.ranks import RankPool, on_pretend_gpu
 
 ON_CARD = DEVICE.type == "cuda"
 LENGTHS = (33, 1, 255, 256, 300) if ON_CARD else (17, 1)
@@ -118,3 +120,21 @@ async def test_the_default_dtype_has_the_fast_paths_and_repeats_a_seed(name, tmp
         ]
     assert len(drawn[0]) == length
     assert drawn[0][:8] == drawn[1][:8]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two cards")
+@pytest.mark.parametrize("name", ["llama", "qwen3_5", "deepseek"])
+async def test_two_ranks_match_generate(name, tmp_path, record_property):
+    family, source, cases = await write_small_model(name, tmp_path)
+    within, mixed = [] if ON_CARD else [on_pretend_gpu], MixedAdapters(family, source, tmp_path / "lora", cases[::-1])
+    with (
+        closing(RankPool(2, cards=ON_CARD)) as pool,
+        pool.working(family, source, 2, within, dtype="float32", **SETTINGS) as worker,
+    ):
+        assert {"overlap", "triton_attention", "triton_sampler"} <= set(worker.info().fast_paths)
+        assert list(worker.info().graph_sizes) == graph_sizes(SETTINGS["max_batch"])
+        await assert_parity(worker, reference_model(family, source), cases)
+        await assert_parity(worker, mixed.oracle, [replace(mixed.on_one_prompt[each], new_tokens=3) for each in (7, 0)])
+        worker.group.refresh()
+        assert {"triton_adapters", "adapter_graphs"} <= set(worker.info().fast_paths)
+        record_property("on two ranks, with", ", ".join(worker.info().fast_paths))

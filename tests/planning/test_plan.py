@@ -136,3 +136,32 @@ def test_usable_cores_keep_to_a_containers_limit(tmp_path, monkeypatch, files, c
 def test_heavy_libraries_stay_out(modules, absent):
     script = f"import sys, {modules}; print(*sys.modules)"
     assert not absent & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+@pytest.mark.parametrize(
+    ("nodes", "most"),
+    [([Node(8, 8)], 2), ([Node(8, 3), Node(8, 3)], 1), ([Node(8, 1)] * 9, 2), ([Node(8, 3)] * 4, 3)],
+)
+def test_groups_of_ranks_are_counted_whole_and_may_span_nodes(nodes, most):
+    result = planned(nodes, {"tensor_parallel": 4})
+    assert (each(result, "max_replicas"), result.warnings) == ([most], ())
+    assert result.models["m0"].bundles == [{"CPU": 0.025, "GPU": 1}] * 4
+    assert result.models["m0"].actor_options == {"num_cpus": 0, "num_gpus": 0}
+
+
+def test_other_models_share_the_cards_that_the_ranks_leave():
+    assert each(planned([Node(8, 1)] * 3, {}, {"tensor_parallel": 2}, {}), "gpus") == [0.5, 2, 0.5]
+
+
+def test_too_few_cards_for_a_group_are_named():
+    nodes = [Node(8, 2, "L4"), Node(8, 2, "H100")]
+    result = planned(nodes, {"tensor_parallel": 4, "accelerator_type": "H100"})
+    lack = "the nodes together do not have 0.1 CPU and 4 GPU of type H100 for 4 ranks"
+    assert result.warnings == (f"m0: {lack}, so it cannot start until more join",)
+    assert result.models["m0"].bundles[3]["accelerator_type:H100"] > 0
+
+
+def test_ranks_on_cpus_divide_the_stated_cpus_and_always_have_a_bundle():
+    result = planned([Node(4), Node(4)], {"tensor_parallel": 2, "cpus": 8}, {"tensor_parallel": 3})
+    assert each(result, "bundles") == [[{"CPU": 4}] * 2, [{"memory": 1}] * 3]
+    assert (each(result, "max_replicas"), each(result, "one_per_node"), result.warnings) == ([1, 1], [False] * 2, ())

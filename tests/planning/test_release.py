@@ -335,3 +335,17 @@ def test_only_the_chosen_gguf_file_rolls_its_model(tmp_path, choice):
     assert changes(deployed, models) == {}
     (tmp_path / "model-Q4_0.gguf").write_text("newer")
     assert changes(deployed, models) == {"m": "roll new files"}
+
+
+@pytest.mark.parametrize(("count", "surge"), [(3, False), (4, True)])
+def test_a_group_of_ranks_surges_only_if_a_whole_second_group_fits(count, surge):
+    nodes, keys = [Node(8, 1, id=f"node{index}") for index in range(count)], {"tensor_parallel": 2}
+    last = release({"a": keys}, nodes=nodes)
+    ranks = tuple(Location(node.id, ("0",)) for node in nodes[:2])
+    deployed = Deployed(last, [(last.models["a"], Location("node0", ranks=ranks))])
+    assert changes(deployed, {"a": keys}, nodes) == {}
+    new = release({"a": keys | {"max_batch": 8}}, deployed, nodes)
+    assert (new.models["a"].surge, not new.plan.warnings) == (surge, surge)
+    assert new.models["a"].placement.max_replicas == count // 2
+    assert changes(deployed, {"a": {"tensor_parallel": 3}}, nodes)["a"].startswith("roll tensor_parallel, from")
+    assert changes(deployed, {"a": keys | {"cpus": 1}}, nodes)["a"].startswith("roll cpus")

@@ -82,12 +82,25 @@ def test_every_pod_has_the_secrets_the_shared_cache_and_no_usage_statistics():
     assert KUBERAY["authOptions"] == {"mode": "token", "secretName": "modelyard"}
     for group in (KUBERAY["headGroupSpec"], *KUBERAY["workerGroupSpecs"]):
         pod = group["template"]["spec"]
-        [container], [volume] = pod["containers"], pod["volumes"]
+        [container], [volume, *others] = pod["containers"], pod["volumes"]
         variables = {variable["name"]: variable for variable in container["env"]}
         assert variables["RAY_USAGE_STATS_ENABLED"]["value"] == "0"
         assert all("secretKeyRef" in variables[name]["valueFrom"] for name in ("MODELYARD_API_KEY", "HF_TOKEN"))
         assert volume["persistentVolumeClaim"]["claimName"] == CLAIM["metadata"]["name"]
-        assert container["volumeMounts"] == [{"name": volume["name"], "mountPath": variables["HF_HOME"]["value"]}]
+        mounts = [{"name": volume["name"], "mountPath": variables["HF_HOME"]["value"]}]
+        if int(container["resources"]["limits"].get("nvidia.com/gpu", 0)) > 1:  # NCCL needs shared memory
+            [memory] = others
+            assert memory["emptyDir"]["medium"] == "Memory"
+            mounts.append({"name": memory["name"], "mountPath": "/dev/shm"})
+        assert container["volumeMounts"] == mounts and len(pod["volumes"]) == len(mounts)
+
+
+@pytest.mark.parametrize(("name", "nodes"), [("gpu.yaml", launcher_nodes), ("rayservice.yaml", kuberay_nodes)])
+def test_the_large_models_ranks_wait_for_a_node_that_holds_them_all(name, nodes):
+    [application] = SERVE_CONFIGS[name]["applications"]
+    assert application["deployments"] == [{"name": "large", "placement_group_strategy": "STRICT_PACK"}]
+    large = plan(parse_settings(args_of(name)), list(nodes())).models["large"]
+    assert large.ranks == 4 and any(large.fits([node]) for node in nodes())
 
 
 def test_the_image_is_made_of_files_and_extras_that_exist():

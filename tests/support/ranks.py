@@ -12,17 +12,21 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 from deployments.config import Limits, ModelSettings
+from deployments.engine.architecture import Architecture
 from deployments.engine.cpu import setup
 from deployments.engine.cpu.builds import BuildFailed
 from deployments.engine.parallel import collectives
 from deployments.loading.sharding.cuts import Shard
+from deployments.worker import loader
 from deployments.worker import rank as rank_module
 from deployments.worker.rank import Rank
 from deployments.worker.sharded import ShardedWorker
 from tests.support.oracle import recorded_logits
 
+POISON = 4999  # a token
 here = SimpleNamespace(rank=None, stack=ExitStack(), logits=None)  # in a rank's process
 
 
@@ -83,6 +87,9 @@ class _Process:
     def kill(self):
         self.run(_close)
 
+    def enter(self, manager):
+        self.run(_enter, manager).result()
+
     def end(self):
         self.process.kill()
         self.process.join()
@@ -121,15 +128,56 @@ def without_compiler():
 @contextmanager
 def on_pretend_gpu():
     """It needs TRITON_INTERPRET=1."""
+    from benchmarks.gpu.interpreter import allow_tensors_as_loop_bounds
     from deployments.engine.cuda.kernels import card
-    from deployments.worker import loader
     from tests.support.pretend_gpu import pretending
 
+    allow_tensors_as_loop_bounds()
     with (
         pretending(),
         patch.object(rank_module, "gpu_for", loader.gpu_for),
         patch.object(card, "describe", lambda _: replace(card.H100, processors=1)),
     ):
+        yield
+
+
+@contextmanager
+def from_the_cache():
+    with patch.object(loader, "load_model", side_effect=AssertionError("the checkpoint was read")):
+        yield
+
+
+@contextmanager
+def without_name_server():
+    """A TCPStore asks for the name of its peer's address. With this, glibc sends no query."""
+    with patch.dict(os.environ, RES_OPTIONS="attempts:0"):
+        yield
+
+
+@contextmanager
+def with_a_norm_in_each_mlp():
+    forward = LlamaMLP.forward
+    with patch.object(
+        LlamaMLP, "forward", lambda *arguments: torch.nn.functional.normalize(forward(*arguments), dim=-1)
+    ):
+        yield
+
+
+@contextmanager
+def failing_on_poison():
+    """A step with that token raises in its second layer, after the collectives of the first."""
+    forward, attend = Architecture.forward, Architecture.attend
+
+    def remember(architecture, inputs, backend):
+        here.is_poisoned = POISON in inputs.input_ids
+        return forward(architecture, inputs, backend)
+
+    def fail(architecture, backend, module, *arguments):
+        if here.is_poisoned and module.layer_idx == 1:
+            raise ArithmeticError("poison")
+        return attend(architecture, backend, module, *arguments)
+
+    with patch.multiple(Architecture, forward=remember, attend=fail):
         yield
 
 
@@ -163,8 +211,12 @@ def _serve(connection, card):
 
 def _open(settings, shard, host, device, within):
     for manager in within:
-        here.stack.enter_context(manager())
+        _enter(manager)
     here.rank = Rank("model", settings, shard, host, device, threads=1)
+
+
+def _enter(manager):
+    here.stack.enter_context(manager())
 
 
 def _call(method, *arguments):

@@ -126,7 +126,7 @@ def _all_gather(part: torch.Tensor, ranks: int) -> torch.Tensor:
     if not traffic.is_together:
         return parts.copy_(part)
     with _counted(part):
-        dist.all_gather_single(parts.view(-1), part.reshape(-1))
+        dist.all_gather(list(parts), part.contiguous())
     return parts
 
 

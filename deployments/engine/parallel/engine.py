@@ -47,7 +47,7 @@ class ShardedEngine(SteppingEngine[RemoteRunner]):
         self._group.call_all("remove_adapter", adapter.id)
 
     def whole_weight(self, place: LayerRef, kind: str) -> torch.Tensor:
-        """A layer's "weight" or "bias", put together from the ranks' parts."""
+        """One of a layer's tensors, such as "weight", put together from the ranks' parts."""
         name, group = self._names[place], self._group
         cuts = [cut for each in self._cuts if (cut := each.get(f"{name}.{kind}"))]
         parts = group.results([group.call(rank, "weight", name, kind) for rank in range(len(cuts) or 1)])

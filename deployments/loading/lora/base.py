@@ -24,7 +24,7 @@ class LoraBase:
     def __init__(
         self, model: Any, settings: ModelSettings, weight_of: Callable[[LayerRef, str], Any] | None = None
     ) -> None:
-        """`weight_of` gives a layer's "weight" or "bias", if the model's own are in other processes."""
+        """`weight_of` gives a layer's tensor of some name, if the model's own are in other processes."""
         self.settings = settings
         self.weight_of = weight_of
         self.layers: dict[str, LayerRef] = {}

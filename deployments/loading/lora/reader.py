@@ -61,7 +61,7 @@ def read_lora(folder: Path, base: LoraBase) -> dict[LayerRef, LoraUpdate]:
         for saved, ref in layers.items():
             _check_fit(saved, contents, ref)
         # All are allocated before any is read, or the temporary tensors would leave holes between them.
-        updates = {ref: _empty_update(saved, contents.pairs[saved], config, ref) for saved, ref in layers.items()}
+        updates = {ref: _empty_update(saved, contents.pairs[saved], config, ref, base) for saved, ref in layers.items()}
         for saved, ref in layers.items():
             _fill(updates[ref], saved, contents.pairs[saved])
         for saved, pairs in contents.experts.items():
@@ -118,9 +118,9 @@ def _check_fit(saved: str, contents: Contents, ref: LayerRef) -> None:
         )
 
 
-def _empty_update(saved: str, pair: Pair, config: LoraConfig, ref: LayerRef) -> LoraUpdate:
+def _empty_update(saved: str, pair: Pair, config: LoraConfig, ref: LayerRef, base: LoraBase) -> LoraUpdate:
     down, up = (torch.empty(shape, dtype=dtype_of(pair)) for shape in (pair["A"].shape, pair["B"].shape[::-1]))
-    return LoraUpdate(down, up, config.scale(saved) * _embed_scale(ref.layer))
+    return LoraUpdate(down, up, config.scale(saved) * _embed_scale(ref, base))
 
 
 def _fill(update: LoraUpdate, saved: str, pair: Pair) -> None:
@@ -128,7 +128,9 @@ def _fill(update: LoraUpdate, saved: str, pair: Pair) -> None:
     update.up.copy_(read_finite(saved, pair["B"]).T)
 
 
-def _embed_scale(layer: torch.nn.Module) -> float:
+def _embed_scale(ref: LayerRef, base: LoraBase) -> float:
     """Gemma's embeddings are multiplied by a constant, and PEFT multiplies their update by it too."""
-    scale = getattr(layer, "embed_scale", 1) if isinstance(layer, torch.nn.Embedding) else 1
-    return 1 if getattr(scale, "is_meta", False) else float(scale)
+    scale = getattr(ref.layer, "embed_scale", 1) if isinstance(ref.layer, torch.nn.Embedding) else 1
+    if getattr(scale, "is_meta", False):
+        return float(base.weight_of(ref, "embed_scale")) if base.weight_of else 1
+    return float(scale)

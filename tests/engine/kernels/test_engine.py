@@ -1,6 +1,6 @@
 """The whole GPU path on the CPU: kernels in Triton's interpreter, and graphs that replay recorded operators."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import wraps
 from unittest.mock import patch
@@ -13,6 +13,7 @@ from deployments.engine.cuda import setup
 from deployments.engine.cuda.executor import Replacement
 from deployments.engine.cuda.kernels import card
 from tests.engine.kernels.test_attention_flash import documented
+from tests.support import ranks
 from tests.support.architectures import ARCHITECTURES, LAYERS, LONGROPE, write_text_model
 from tests.support.cards import DEVICE
 from tests.support.drafts import ScriptedDrafter, always_draft, assert_some_accepted_and_some_not, write_pair
@@ -65,6 +66,16 @@ async def test_kernels_and_graphs_match_generate(name, experts, tmp_path, caplog
             assert await tokens_of(worker, case.prompt, max_new_tokens=9, ignore_eos=True, seed=0) == tokens
         torch.testing.assert_close(torch.stack(rows[0]), logits, atol=1e-3, rtol=0)
         assert worker.load().accepted_tokens - before.accepted_tokens >= 4
+
+
+async def test_two_ranks_overlap_their_steps_and_replay_graphs_that_hold_the_collectives(tmp_path):
+    family, settings = write_text_model("llama", tmp_path), {"max_batch": 2, "max_context": 48, "step_tokens": 16}
+    with (
+        closing(ranks.RankPool(2)) as pool,
+        pool.working(family, tmp_path, 2, [ranks.on_pretend_gpu], compile=True, **settings) as worker,
+    ):
+        assert (set(worker.info().fast_paths), worker.info().graph_sizes) == (KERNELS, (1, 2))
+        await assert_parity(worker, reference_model(family, tmp_path), CASES, alone=0)
 
 
 @pytest.mark.compiled
