@@ -190,7 +190,7 @@ class Rank:
             gpu = self._gpu and RankGpu(self._gpu)
             self._engine: BatchedEngine = start_batched_engine(architecture, self._settings, context, vocab_size, gpu)
         except Unbatchable as reason:
-            raise LoadFailed(f"tensor_parallel needs a model that can be batched: {reason}") from None
+            raise LoadFailed(f"tensor_parallel does not work with this model: {reason}") from None
 
     def _on_engine_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
         assert self._core

@@ -12,6 +12,7 @@ from deployments.config import ModelSettings
 from deployments.loading.checks import find_problems
 from deployments.loading.model import load_model
 from deployments.loading.sharding.cuts import Shard
+from deployments.loading.sharding.plan import plan_shard
 from deployments.protocol.errors import LoadFailed
 from deployments.worker.sharded import ShardedWorker
 from tests.support.architectures import ARCHITECTURES, LAYERS
@@ -69,6 +70,14 @@ def test_a_rank_holds_its_part_of_each_weight_and_no_more(name, stored, tmp_path
                 assert own.untyped_storage().nbytes() == own.nbytes < weight.nbytes or "in_proj_qkv" in key, key
 
 
+def test_shared_experts_are_cut_although_transformers_plan_leaves_them_whole():
+    with torch.device("meta"):
+        model = hf.Qwen2MoeForCausalLM(hf.Qwen2MoeConfig(**LAYERS))
+    plan = plan_shard(model, Shard(0, 2))
+    assert {"model.layers.0.mlp.experts", "model.layers.0.mlp.shared_expert.down_proj"} <= set(plan.partial)
+    assert sorted(plan.blocks)[:2] == ["model.layers.0.mlp", "model.layers.0.self_attn"]
+
+
 def test_a_weight_that_is_larger_than_the_config_says_is_not_cut_to_fit(tmp_path):
     save("llama", tmp_path)
     edit_json(tmp_path / "config.json", intermediate_size=64)
@@ -80,7 +89,7 @@ LLAMA = LAYERS | {"model_type": "llama"}
 LINEAR = ARCHITECTURES["qwen3.5-moe"][2] | {"model_type": "qwen3_5_moe_text"}
 OWN_CODE = {"model_type": "own", "auto_map": {"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"}}
 GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}}
-NO_PLAN = "transformers has no plan that divides {} by its heads, so the only tensor_parallel that works is 1"
+NO_PLAN = "no plan for {} that gives each rank its own heads and features, so the only tensor_parallel that works is 1"
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
 """Groups of ranks on three nodes with one logical GPU each. Their ranks compute on the CPU, and meet over gloo."""
 
-import os
-import signal
-
 import psutil
 import pytest
 import torch
@@ -12,7 +9,7 @@ from tests.serving.cluster import local_cluster
 from tests.serving.operating import Operator
 from tests.serving.traffic import Stream, complete, load, text_of
 from tests.support.oracle import Case, expected, reference_model
-from tests.support.server import running_server, still_running
+from tests.support.server import kill_tree, running_server, still_running
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +70,7 @@ def test_a_replica_spans_two_nodes_and_losing_a_rank_or_a_node_loses_no_request(
         assert len(nodes) == 2 and nodes < cluster.gpu_nodes
         with load(lambda: text_of(complete(server, "tiny")), 2) as texts:
             stream = Stream(server, "tiny", STREAMED)
-            os.kill(ranks[1].pid if lost == "rank" else ranks[1].ppid(), signal.SIGKILL)
+            kill_tree(ranks[1].pid if lost == "rank" else ranks[1].ppid())
             assert not stream.reading.done()
             assert stream.texts()[0] == whole
         assert set(texts) == {plain}

@@ -80,10 +80,19 @@ def _styles(decoder: Any, prefix: str) -> dict[str, str]:
     splits_heads = any(style == "rowwise" and re.search("attn|attention", name) for name, style in styles.items())
     if not splits_heads or {*styles.values()} != {"colwise", "rowwise"}:
         raise LoadFailed(
-            f"transformers has no plan that divides {kind} by its heads, so the only tensor_parallel that works is 1; "
-            "`gpus: N` alone spreads its layers over several cards"
+            f"transformers has no plan for {kind} that gives each rank its own heads and features, so the only "
+            "tensor_parallel that works is 1; `gpus: N` alone spreads its layers over several cards"
         )
-    return styles
+    return styles | _shared_experts(decoder, prefix)
+
+
+def _shared_experts(decoder: Any, prefix: str) -> dict[str, str]:
+    """Some plans leave them whole. But their outputs are added to the other experts', which are partial sums."""
+    return {
+        f"{prefix}.{name}": "rowwise" if name.endswith("down_proj") else "colwise"
+        for name, _ in decoder.named_modules()
+        if re.search(r"\.shared_experts?\.(gate|up|down)_proj$", name)
+    }
 
 
 def _check_heads(decoder: Any, size: int) -> None:
@@ -115,11 +124,10 @@ def _cut_inputs(plan: ShardPlan, name: str, layer: Any) -> None:
 
 
 def _cut_keys_or_values(plan: ShardPlan, name: str, layer: Any, attention: Any) -> None:
-    width, shard = attention.head_dim, plan.shard
-    shared = layer.out_features // width
+    shared, shard = attention.k_proj.out_features // attention.head_dim, plan.shard
     heads = shared * attention.num_key_value_groups
     own = shard.shared_heads(heads, shared)
-    _cut_outputs(plan, name, layer, _spans(own, width))
+    _cut_outputs(plan, name, layer, _spans(own, layer.out_features // shared))
     plan.sizes[f"{name.rpartition('.')[0]}.num_key_value_groups"] = heads // shard.size // len(own)
 
 
