@@ -41,12 +41,16 @@ def pause() -> None:
     task.parent.switch()
 
 
-def charge_for_layers(model: torch.nn.Module) -> None:
-    """Makes each layer of the model draw on the budget of the Task that runs it."""
-    sizes = {layer: num_weights(layer) for layer in layers_of(model)}
-    total = max(sum(sizes.values()), 1)
-    for layer, size in sizes.items():
-        layer.register_forward_pre_hook(partial(_charge, size / total), with_kwargs=True)
+def layer_costs(model: torch.nn.Module) -> list[float]:
+    """Each layer's share of a token's pass through them all."""
+    sizes = list(map(num_weights, dict.fromkeys(layers_of(model))))
+    return [size / max(sum(sizes), 1) for size in sizes]
+
+
+def charge_for_layers(model: torch.nn.Module, costs: list[float] | None = None) -> None:
+    """Makes each layer of the model draw on the budget of the Task that runs it. Ranks must have the same `costs`."""
+    for layer, cost in zip(dict.fromkeys(layers_of(model)), costs or layer_costs(model), strict=True):
+        layer.register_forward_pre_hook(partial(_charge, cost), with_kwargs=True)
 
 
 def layers_of(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

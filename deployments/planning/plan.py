@@ -1,7 +1,7 @@
 """What each deployment asks Ray for, and how it scales: a pure function of the settings and the nodes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ class Placement:
     one_per_node: bool = False
     selector: dict[str, Any] = field(default_factory=dict)  # the actor options that choose a node
     ranks: int = 1  # with tensor parallelism they divide the CPUs and GPUs equally, and may be on several nodes
+    on_one_node: bool = False  # unless Serve's own keys forbid that
 
     @property
     def of_rank(self) -> "Placement":
@@ -69,15 +70,19 @@ class Placement:
             parts.append(f"{self.gpus:g} GPU" + (f" of type {self.accelerator_type}" if self.accelerator_type else ""))
         return " and ".join(parts) + (f" for {self.ranks} ranks" if self.ranks > 1 else "")
 
+    @property
+    def spans_nodes(self) -> bool:
+        return self.ranks > 1 and not self.on_one_node
+
     def describe_host(self) -> str:
-        return f"{'a node' if self.ranks == 1 else 'nodes'} with {self.describe()}"
+        return f"{'nodes' if self.spans_nodes else 'a node'} with {self.describe()}"
 
     def fits(self, nodes: Sequence[Node]) -> bool:
         """Whether these could hold a replica, if they held nothing else."""
         rank, kind = self.of_rank, self.accelerator_type
         suitable = (node for node in nodes if kind in (None, node.accelerator_type))
         room = (min(times_in(node.cpus, rank.cpus), times_in(node.gpus, rank.gpus)) for node in suitable)
-        return sum(room) >= self.ranks
+        return (max(room, default=0) if self.on_one_node else sum(room)) >= self.ranks
 
 
 @dataclass(frozen=True)
@@ -109,19 +114,27 @@ class Kept:
     grown: frozenset[str] = frozenset()  # deployments that are new or ask for more; only they can make these shrink
 
 
-def plan(settings: Settings, nodes: Sequence[Node], kept: Kept | None = None) -> Plan:
+def plan(
+    settings: Settings, nodes: Sequence[Node], kept: Kept | None = None, on_one_node: Collection[str] = ()
+) -> Plan:
+    """`on_one_node` names the models whose ranks may not be spread."""
     kept = kept or Kept()
     use_gpus = settings.device == "cuda" or (settings.device == "auto" and any(node.gpus for node in nodes))
     on_gpus = {name: model for name, model in settings.models.items() if use_gpus and model.gpus != 0}
     on_cpus = {name: model for name, model in settings.models.items() if name not in on_gpus}
     nominal = _nominal_cpus(settings, nodes)
-    gpu_models, crowded_out = _place_on_gpus(on_gpus, nodes, nominal, kept)
+    gpu_models, crowded_out = _place_on_gpus(on_gpus, nodes, nominal, kept, on_one_node)
     if kept.grown & on_gpus.keys():  # the cards are divided afresh only if more models fit that way
-        afresh, still_crowded_out = _place_on_gpus(on_gpus, nodes, nominal, Kept())
+        afresh, still_crowded_out = _place_on_gpus(on_gpus, nodes, nominal, Kept(), on_one_node)
         if len(still_crowded_out) < len(crowded_out):
             gpu_models, crowded_out = afresh, still_crowded_out
     placed = gpu_models | _place_on_cpus(on_cpus, nodes, nominal, kept.placements)
-    models = _keep_cpus({name: placed[name] for name in settings.models}, settings, nodes, kept)
+    models = _keep_cpus(
+        {name: replace(placed[name], on_one_node=name in on_one_node) for name in settings.models},
+        settings,
+        nodes,
+        kept,
+    )
 
     helpers = max(1, min(MOST_HELPERS, int(sum(node.cpus for node in nodes) // CORES_PER_HELPER)))
     batched = sum(model.max_batch * models[name].max_replicas for name, model in settings.models.items())
@@ -135,7 +148,7 @@ def plan(settings: Settings, nodes: Sequence[Node], kept: Kept | None = None) ->
     for name, placement in {"images": images, **models}.items():
         if placement and not placement.fits(nodes):
             lack = "no node has {}, so it cannot start until one joins"
-            if placement.ranks > 1:
+            if placement.spans_nodes:
                 lack = "the nodes together do not have {}, so it cannot start until more join"
             warnings.append(f"{name}: {lack.format(placement.describe())}")
         elif placement and placement.min_replicas and name in crowded_out:
@@ -144,12 +157,13 @@ def plan(settings: Settings, nodes: Sequence[Node], kept: Kept | None = None) ->
 
 
 def _place_on_gpus(
-    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float, kept: Kept
+    models: dict[str, ModelSettings], nodes: Sequence[Node], nominal: float, kept: Kept, on_one_node: Collection[str]
 ) -> tuple[dict[str, Placement], set[str]]:
     """Returns the placements, and the names of the models that do not fit on the GPUs."""
     cards = FreeGpus(nodes)
     shares: dict[str, float] = {}
     crowded_out = set()
+    spans = {name: model.tensor_parallel > 1 and name not in on_one_node for name, model in models.items()}
     before = {name: placement.gpus for name, placement in kept.placements.items()}
     fixed = {name: _stated_gpus(model) or before.get(name, 0) for name, model in models.items()}
     unplaced = {name: model.autoscaling.at_least for name, model in models.items()}
@@ -163,7 +177,7 @@ def _place_on_gpus(
     def reserve(name: str, share: float) -> None:
         model = models[name]
         shares[name] = share
-        if not all(cards.take(share, model.accelerator_type, model.tensor_parallel > 1) for _ in range(unplaced[name])):
+        if not all(cards.take(share, model.accelerator_type, spans[name]) for _ in range(unplaced[name])):
             crowded_out.add(name)
 
     for name in order:
@@ -178,9 +192,7 @@ def _place_on_gpus(
 
     placements = {}
     for name, model in models.items():
-        most = model.autoscaling.at_least + cards.room_for(
-            shares[name], model.accelerator_type, model.tensor_parallel > 1
-        )
+        most = model.autoscaling.at_least + cards.room_for(shares[name], model.accelerator_type, spans[name])
         cpus = nominal if model.cpus is None else model.cpus
         placements[name] = Placement(
             _model_autoscaling(model, most), cpus, shares[name], model.accelerator_type, ranks=model.tensor_parallel

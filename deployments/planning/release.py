@@ -80,7 +80,9 @@ def plan_release(
 ) -> Release:
     """Looks at each model's files, in its folder or on the Hub. `entry` is the application's part of Serve's config."""
     last = deployed.release
-    planned = _choose_nodes(plan(settings, nodes, _kept(settings, deployed)), settings, last, away)
+    overrides = entry.get("deployments") or ()
+    on_one_node = [each["name"] for each in overrides if each.get("placement_group_strategy") == "STRICT_PACK"]
+    planned = _choose_nodes(plan(settings, nodes, _kept(settings, deployed), on_one_node), settings, last, away)
 
     stated = {name: source for model in settings.models.values() for name, source in model.adapters.items()}
     adapters = read_adapters(stated, last.adapters.values() if last else ())

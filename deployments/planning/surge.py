@@ -58,6 +58,8 @@ class _Cluster:
         """A room for each rank of one more replica: all in the first that holds them, or else in the roomiest."""
         ranks, rank = self._placements[name].ranks, self._placements[name].of_rank
         places = [[room] * int(min(room.room_for(name, rank), ranks)) for room in self._rooms.values()]
+        if self._placements[name].on_one_node:
+            places = [each for each in places if len(each) == ranks]
         found = [room for each in sorted(places, key=len, reverse=True) for room in each][:ranks]
         return found if len(found) == ranks else None
 
@@ -97,6 +99,6 @@ def without_room(
         if not placements[name].fits(nodes):
             continue  # stopping the old version would not help: it serves until such a node joins
         if not (all(cluster.place(name) for _ in old[name]) if grows(name) else cluster.find(name)):
-            where = "no node has room" if placements[name].ranks == 1 else "the nodes have no room"
+            where = "the nodes have no room" if placements[name].spans_nodes else "no node has room"
             reasons[name] = f"{where} for another replica with {placements[name].describe()}"
     return reasons

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import ray
+from ray._private import worker
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.config import ModelSettings
@@ -86,4 +87,5 @@ def _open_rank(release: ModelRelease, settings: ModelSettings, rank: int, neighb
 
     device, shard = choose_device(release), Shard(rank, settings.tensor_parallel)
     threads = choose_threads(settings, device, neighbours)
-    return Rank(release.name, settings, shard, ray.util.get_node_ip_address(), device, threads)
+    logs = worker.global_worker.node.get_logs_dir_path()
+    return Rank(release.name, settings, shard, ray.util.get_node_ip_address(), device, threads, logs)

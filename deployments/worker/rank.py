@@ -29,9 +29,9 @@ from deployments.engine.parallel.remote_runner import Role
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.speculation.draft_model import DraftSpec
 from deployments.engine.speculation.setup import describe_draft
-from deployments.engine.startup import start_batched_engine
+from deployments.engine.startup import start_batched_engine, step_tokens
 from deployments.engine.tasks import charge_for_layers, layers_of
-from deployments.loading.failures import explaining
+from deployments.loading.failures import describe, explaining
 from deployments.loading.lora.layers import LoraUpdate, adaptable_layers
 from deployments.loading.sharding.cuts import Shard
 from deployments.protocol.errors import LoadFailed
@@ -68,8 +68,18 @@ class RankEngine:
 class Rank:
     """Call `load`, then `start`, and then any of the others. `pulse` is for any thread, at any time."""
 
-    def __init__(self, name: str, settings: ModelSettings, shard: Shard, host: str, device: str, threads: int) -> None:
-        """`host` is the address at which the other ranks reach this one."""
+    def __init__(
+        self,
+        name: str,
+        settings: ModelSettings,
+        shard: Shard,
+        host: str,
+        device: str,
+        threads: int,
+        folder: str | None = None,
+    ) -> None:
+        """`host` is the address at which the other ranks reach this one. It may leave a file in `folder`."""
+        self._folder = folder
         self._name = f"{name}, rank {shard.rank}"
         self._settings = settings
         self._shard = shard
@@ -88,14 +98,16 @@ class Rank:
     def load(self) -> RankModel:
         """Needs no other rank, so a slow download on one node makes no collective time out."""
         _on_passing_thread(self._load)
-        self._rendezvous = None if self._shard.rank else collectives.Rendezvous(self._host)
+        self._rendezvous = None if self._shard.rank else collectives.Rendezvous(self._host, self._folder)
         model, address = self._model, self._rendezvous.address if self._rendezvous else ""
         return RankModel(model.config, model.generation_config, model.dtype, self._device, address)
 
-    def start(self, rendezvous: collectives.Address, context: int, vocab_size: int) -> RankEngine:
+    def start(
+        self, rendezvous: collectives.Address, context: int, vocab_size: int, layer_costs: list[float]
+    ) -> RankEngine:
         """All ranks must call it at once."""
         collectives.join(self._shard, rendezvous, self._host, self._device)
-        _on_passing_thread(partial(self._start_engine, context, vocab_size))
+        _on_passing_thread(partial(self._start_engine, context, vocab_size, layer_costs))
         engine, draft, on_gpu = self._engine, self._draft.batched if self._draft else None, bool(self._gpu)
         overlaps = "overlap" in engine.fast_paths
         runner = partial(RankRunner, samples=not self._shard.rank, overlaps=overlaps)
@@ -122,15 +134,23 @@ class Rank:
     def takes_adapters(self) -> bool:
         return bool(self._engine.adapter_check)
 
-    def receive_adapter(self, adapter_id: int, parts: dict[str, LoraUpdate]) -> None:
-        """`parts` go by the names of their layers."""
+    def receive_adapter(self, adapter_id: int, parts: dict[str, LoraUpdate]) -> str | None:
+        """`parts` go by the names of their layers. Returns why it failed, since raising would end the replica."""
 
         def receive() -> None:
             updates = {self._layers[name]: update for name, update in parts.items()}
             updates |= self._engine.runner.architecture.derive_updates(updates)
             self._adapters[adapter_id] = Adapter(on_devices(updates), adapter_id)
 
-        self._on_engine_thread(receive)
+        try:
+            self._on_engine_thread(receive)
+        except Exception as error:
+            return describe(error)
+        return None
+
+    def discard_adapter(self, adapter_id: int) -> None:
+        """One that was never added."""
+        self._adapters.pop(adapter_id, None)
 
     def add_adapter(self, adapter_id: int) -> None:
         self._on_engine_thread(self._engine.add_adapter, self._adapters[adapter_id])
@@ -176,19 +196,20 @@ class Rank:
         drafts = settings.draft and not self._shard.rank
         self._draft = load_draft(self._name, settings, Limits(), device, 1.0) if drafts else None
         self._model, self._unsaved = load_weights(settings, device, 1.0, self._shard)
-        charge_for_layers(self._model)
         self._layers = adaptable_layers(self._model)  # while they still have the checkpoint's names
 
-    def _start_engine(self, context: int, vocab_size: int) -> None:
-        # A CUDA graph must hold the real collectives, so on GPUs the ranks take every step of their set-up together.
-        collectives.traffic.is_together = bool(self._gpu)
+    def _start_engine(self, context: int, vocab_size: int, layer_costs: list[float]) -> None:
+        settings, gpu = self._settings, self._gpu and RankGpu(self._gpu)
+        # An encoder must pause at the same layer on every rank, so neither its budget nor its costs may be their own.
+        charge_for_layers(self._model, layer_costs)
+        if not gpu:
+            settings = settings.model_copy(update={"step_tokens": collectives.least(step_tokens(settings, None))})
         try:
-            architecture = architecture_of(self._model, self._settings)
+            architecture = architecture_of(self._model, settings)
             with collectives.together():
                 check_sums(architecture)
             add_collectives(architecture)
-            gpu = self._gpu and RankGpu(self._gpu)
-            self._engine: BatchedEngine = start_batched_engine(architecture, self._settings, context, vocab_size, gpu)
+            self._engine: BatchedEngine = start_batched_engine(architecture, settings, context, vocab_size, gpu)
         except Unbatchable as reason:
             raise LoadFailed(f"tensor_parallel does not work with this model: {reason}") from None
 

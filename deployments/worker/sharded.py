@@ -12,6 +12,7 @@ from deployments.engine.parallel.group import RankGroup, RankProcess
 from deployments.engine.parallel.remote_runner import RemoteRunner
 from deployments.engine.scheduler import Scheduler
 from deployments.engine.speculation.draft_model import DraftModel
+from deployments.engine.tasks import layer_costs
 from deployments.loading.chat_template import read_chat_template
 from deployments.loading.configs import check_family
 from deployments.loading.draft import check_same_vocabulary, draft_settings
@@ -84,16 +85,18 @@ class ShardedWorker(Worker):
             check_same_vocabulary(text.tokenizer, load_tokenizer(draft_settings(settings)))
 
         vocab_size = text.decoding.vocab_size
-        engines: list[RankEngine] = group.call_all("start", first.rendezvous, text.decoding.context, vocab_size)
+        engines: list[RankEngine] = group.call_all(
+            "start", first.rendezvous, text.decoding.context, vocab_size, layer_costs(model)
+        )
         smallest = min(engines, key=lambda each: each.scheduler.pages.total)
         self._engine = ShardedEngine(self._with_draft(smallest.scheduler, engines[0], vocab_size), group, model)
         self._room_for_adapters = smallest.adapter_bytes
-        while settings.adapters and self._engine.prepare_for_adapters():
-            pass
         group.begin_serving()
         if smallest.on_gpu:
-            _check_same_paths(group)
+            self._engine.check_same_paths()
             self._engine.fast_paths += group.pulses[0].fast_paths
+        while settings.adapters and self._engine.prepare_for_adapters():
+            pass
         return LoadedModel(
             **vars(with_context(name, text, smallest.max_length)),
             model=model,
@@ -126,9 +129,3 @@ class _ShardedAdapterLoader(AdapterLoader):
             raise LoadFailed("tensor_parallel needs adapters that can be batched, and this model's cannot")
         await on_own_thread(partial(engine.send_adapter, adapter := Adapter(updates)))
         return Adapter({}, adapter.id), True  # only the ranks keep its weights
-
-
-def _check_same_paths(group: RankGroup) -> None:
-    """A graph pads a step, so a rank that lacks it would exchange tensors of another size."""
-    if len({(pulse.fast_paths, pulse.graph_sizes) for pulse in group.pulses}) > 1:
-        raise LoadFailed("the ranks' cards allow different kernels; set `accelerator_type`, or `compile: false`")

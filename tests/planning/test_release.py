@@ -349,3 +349,14 @@ def test_a_group_of_ranks_surges_only_if_a_whole_second_group_fits(count, surge)
     assert new.models["a"].placement.max_replicas == count // 2
     assert changes(deployed, {"a": {"tensor_parallel": 3}}, nodes)["a"].startswith("roll tensor_parallel, from")
     assert changes(deployed, {"a": keys | {"cpus": 1}}, nodes)["a"].startswith("roll cpus")
+
+
+def test_ranks_that_must_share_a_node_find_no_room_on_single_cards():
+    singles, keys = [Node(8, 1, id=f"node{index}") for index in range(2)], {"tensor_parallel": 2}
+    nodes, entry = [*singles, *TWO_CARDS], {"deployments": [{"name": "a", "placement_group_strategy": "STRICT_PACK"}]}
+    last = release({"a": keys}, nodes=nodes, entry=entry)
+    ranks = tuple(Location("gpu", (card,)) for card in "01")
+    deployed = Deployed(last, [(last.models["a"], Location("gpu", ranks=ranks))])
+    assert last.models["a"].placement.max_replicas == 1
+    assert not release({"a": keys | {"max_batch": 8}}, deployed, nodes, entry).models["a"].surge
+    assert "a: no node has 0.1 CPU and 2 GPU for 2 ranks" in release({"a": keys}, None, singles, entry).plan.warnings[0]

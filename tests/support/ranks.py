@@ -15,10 +15,12 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from deployments.config import Limits, ModelSettings
+from deployments.engine import startup
 from deployments.engine.architecture import Architecture
 from deployments.engine.cpu import setup
 from deployments.engine.cpu.builds import BuildFailed
 from deployments.engine.parallel import collectives
+from deployments.loading.sharding import plan
 from deployments.loading.sharding.cuts import Shard
 from deployments.worker import loader
 from deployments.worker import rank as rank_module
@@ -126,15 +128,30 @@ def without_compiler():
 
 
 @contextmanager
-def on_pretend_gpu():
-    """It needs TRITON_INTERPRET=1."""
+def on_pretend_gpu(short=False):
+    """It needs TRITON_INTERPRET=1. With `short`, the second rank's first measurement and first capture fail."""
     from benchmarks.gpu.interpreter import allow_tensors_as_loop_bounds
     from deployments.engine.cuda.kernels import card
-    from tests.support.pretend_gpu import pretending
+    from tests.support.pretend_gpu import PretendGpu, pretending
 
+    def failing_once(method, error):
+        errors = [error]
+
+        def call(*arguments):
+            result = method(*arguments)
+            if errors and torch.distributed.get_rank() == 1:
+                raise errors.pop()
+            return result
+
+        return call
+
+    gpu = PretendGpu()
+    if short:
+        gpu.peak_bytes = failing_once(gpu.peak_bytes, torch.OutOfMemoryError())
+        gpu.capture = failing_once(gpu.capture, RuntimeError())
     allow_tensors_as_loop_bounds()
     with (
-        pretending(),
+        pretending(gpu),
         patch.object(rank_module, "gpu_for", loader.gpu_for),
         patch.object(card, "describe", lambda _: replace(card.H100, processors=1)),
     ):
@@ -151,6 +168,29 @@ def from_the_cache():
 def without_name_server():
     """A TCPStore asks for the name of its peer's address. With this, glibc sends no query."""
     with patch.dict(os.environ, RES_OPTIONS="attempts:0"):
+        yield
+
+
+@contextmanager
+def with_whole_shared_experts():
+    with patch.object(plan, "_shared_experts", lambda *_: {}):
+        yield
+
+
+@contextmanager
+def with_steps_by_the_rank():
+    """As when the ranks have different numbers of threads."""
+
+    def step_tokens(settings, gpu):
+        return settings.step_tokens or 8 * (1 + torch.distributed.get_rank())
+
+    with patch.object(startup, "step_tokens", step_tokens), patch.object(rank_module, "step_tokens", step_tokens):
+        yield
+
+
+@contextmanager
+def without_room_for_adapters():
+    with patch.object(rank_module, "on_devices", side_effect=torch.OutOfMemoryError("no room")):
         yield
 
 

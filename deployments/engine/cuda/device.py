@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from deployments.loading.gpu_memory import card_bytes
+from deployments.protocol.status import FastPath
 
 Replay = Callable[[], None]
 
@@ -42,6 +43,9 @@ class Gpu:
             torch.cuda.reset_peak_memory_stats(device)
         run()
         return {device: torch.cuda.max_memory_allocated(device) - held for device, held in before.items()}
+
+    def begin_graphs(self, fast_paths: list[FastPath]) -> None:
+        """Called once the kernels are chosen. Only the card of a rank has anything to do then."""
 
     def capture(self, run: Callable[[], None]) -> Replay:
         """Runs it once, and then records it as a CUDA graph. All graphs share their memory, so none may keep any."""

@@ -60,6 +60,7 @@ class GpuSetup:
 
     def capture_graphs(self, runner: ModelRunner, check: SelfCheck, max_batch: int) -> list[int]:
         """Gives the runner its executor, and returns the sizes that have a graph."""
+        self._gpu.begin_graphs(self.fast_paths)
         eager = replace(self._executor, cache=runner.cache)
         runner.executor = serving = replace(eager, may_compile=False)
         graphs = GraphExecutor(eager, check.example_inputs(runner), max_batch, runner.max_pages)

@@ -1,8 +1,8 @@
 """What a rank exchanges with the others, through torch.distributed: gloo on the CPU and NCCL on GPUs.
 
 They are operators, so that a compiled step or a CUDA graph can hold them. Outside `together` they exchange nothing: a
-rank's part is then a model of its own, whose text means nothing but which a self-check can compare with itself. So on
-the CPU each rank tunes at its own pace.
+rank's part is then a model of its own, whose text means nothing but which a self-check can compare with itself. So
+each rank chooses its kernels at its own pace.
 """
 
 import os
@@ -42,10 +42,11 @@ traffic = Traffic()
 class Rendezvous:
     """Where the ranks find each other. The first rank makes it, and passes its `address` on."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, folder: str | None) -> None:
+        """A rank that is killed cannot clean up, so its file lies in `folder`, by default the temporary one."""
         self.address: Address
         if host == "127.0.0.1":  # all are on this machine, and a TCPStore would ask a name server about that address
-            self._folder = tempfile.TemporaryDirectory(prefix="modelyard-ranks-")
+            self._folder = tempfile.TemporaryDirectory(prefix="ranks-", dir=folder)
             self.address = f"{self._folder.name}/store"
             return
         # Left to itself, the store would listen on every interface.

@@ -14,6 +14,7 @@ from deployments.loading.lora.layers import LayerRef, LoraUpdate, adaptable_laye
 from deployments.loading.sharding.cuts import Cut, Shard
 from deployments.loading.sharding.plan import plan_shard
 from deployments.protocol import EngineLoad
+from deployments.protocol.errors import LoadFailed
 
 
 class ShardedEngine(SteppingEngine[RemoteRunner]):
@@ -26,7 +27,16 @@ class ShardedEngine(SteppingEngine[RemoteRunner]):
 
     def prepare_for_adapters(self) -> bool:
         """As in BatchedEngine."""
-        return any(self._group.call_all("prepare_for_adapters"))
+        has_more = any(self._group.call_all("prepare_for_adapters"))
+        if "overlap" in self.fast_paths:
+            self.check_same_paths()
+        return has_more
+
+    def check_same_paths(self) -> None:
+        """For GPUs. A graph pads a step, so a rank that lacks it would exchange tensors of another size."""
+        self._group.refresh()
+        if len({(pulse.fast_paths, pulse.graph_sizes) for pulse in self._group.pulses}) > 1:
+            raise self._group.fail("the ranks do not have the same fast paths")
 
     def takes_adapters(self) -> bool:
         return all(self._group.call_all("takes_adapters"))
@@ -38,7 +48,9 @@ class ShardedEngine(SteppingEngine[RemoteRunner]):
             named = {self._names[place]: update for place, update in adapter.updates.items()}
             parts = {name: _cut(each, cuts.get(name) or cuts.get(f"{name}.weight")) for name, each in named.items()}
             calls.append(self._group.call(rank, "receive_adapter", adapter.id, parts))
-        self._group.results(calls)
+        if cause := next(filter(None, self._group.results(calls)), None):
+            self._group.call_all("discard_adapter", adapter.id)
+            raise LoadFailed(f"a rank cannot hold the adapter: {cause}")
 
     def add_adapter(self, adapter: Adapter) -> None:
         self._group.call_all("add_adapter", adapter.id)

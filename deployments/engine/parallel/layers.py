@@ -4,7 +4,6 @@ They are hooks on whole blocks, and not on the layers within, which tuning repla
 """
 
 import random
-from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,40 +13,48 @@ import torch
 from deployments.engine.architecture import Architecture
 from deployments.engine.failures import Unbatchable
 from deployments.engine.parallel.collectives import all_gather, all_reduce
-from deployments.loading.lora.layers import LayerRef
 
 _CHECKED_TOKENS = 16
-_TOLERANCES = {4: 1e-3, 2: 0.3}  # of the logits' relative error, by the bytes of a number
+_TOLERANCES = {4: 1e-3, 2: 0.03}  # of a block's relative error, by the bytes of a number
 
 
-def add_collectives(architecture: Architecture) -> ExitStack:
-    """For good, unless the result is closed. It takes an architecture, since that may have wrapped the blocks."""
-    return _hook(architecture.model, architecture.model.sharding.blocks)
+def add_collectives(architecture: Architecture) -> None:
+    """It takes an architecture, since that may have wrapped the blocks."""
+    model = architecture.model
+    for place in model.sharding.blocks:
+        place.layer.register_forward_hook(_sum)
+    if model.sharding.plan.head:
+        model.register_forward_hook(partial(_gather, model.sharding.plan.shard.size))
 
 
 def check_sums(architecture: Architecture) -> None:
-    """Raises Unbatchable unless summing after each block gives what summing after each cut layer does.
+    """Raises Unbatchable unless summing after each block gives what summing after each cut layer within it does.
 
-    It would not if a block did more to a partial sum than scale it or add another. All ranks must call this together,
-    before `add_collectives`.
+    It would not if a block did more to a partial sum than scale it or add another. Each block is judged on its own,
+    so that rounding does not build up. All ranks must call this together, before `add_collectives`.
     """
-    model, tokens = architecture.model, random.Random(0).choices(range(5, 100), k=_CHECKED_TOKENS)
-    with _hook(model, model.sharding.partial):
-        expected = architecture.reference_logits(tokens, []).float()
-    with add_collectives(architecture):
-        found = architecture.reference_logits(tokens, []).float()
-    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
-    if not errors.median() < _TOLERANCES[architecture.dtype.itemsize]:
+    sharding, calls = architecture.model.sharding, {}
+
+    def record(block: torch.nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
+        calls[block] = args, kwargs, _hidden(outputs).to(torch.float32, copy=True)
+
+    with ExitStack() as hooks:
+        for place in sharding.partial:
+            hooks.enter_context(place.layer.register_forward_hook(_sum))
+        for place in sharding.blocks:
+            hooks.enter_context(place.layer.register_forward_hook(record, with_kwargs=True))
+        architecture.reference_logits(random.Random(0).choices(range(5, 100), k=_CHECKED_TOKENS), [])
+    tolerance = _TOLERANCES[architecture.dtype.itemsize]
+    right = [
+        bool((all_reduce(_hidden(block(*args, **kwargs))) - expected).norm() <= tolerance * expected.norm())
+        for block, (args, kwargs, expected) in calls.items()
+    ]
+    if sum(right) < len(sharding.blocks):
         raise Unbatchable("its blocks' outputs are not the sums of the ranks' parts")
 
 
-def _hook(model: Any, summed: Iterable[LayerRef]) -> ExitStack:
-    hooks, plan = ExitStack(), model.sharding.plan
-    for place in summed:
-        hooks.enter_context(place.layer.register_forward_hook(_sum))
-    if plan.head:
-        hooks.enter_context(model.register_forward_hook(partial(_gather, plan.shard.size)))
-    return hooks
+def _hidden(outputs: Any) -> torch.Tensor:
+    return outputs[0] if isinstance(outputs, tuple) else outputs
 
 
 def _sum(_: torch.nn.Module, __: Any, outputs: Any) -> Any:

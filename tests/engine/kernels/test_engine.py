@@ -2,7 +2,7 @@
 
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from unittest.mock import patch
 
 import pytest
@@ -69,12 +69,15 @@ async def test_kernels_and_graphs_match_generate(name, experts, tmp_path, caplog
 
 
 async def test_two_ranks_overlap_their_steps_and_replay_graphs_that_hold_the_collectives(tmp_path):
-    family, settings = write_text_model("llama", tmp_path), {"max_batch": 2, "max_context": 48, "step_tokens": 16}
+    """One rank runs out of memory in the largest step and cannot capture the largest graph, so both do without."""
+    family, settings = write_text_model("llama", tmp_path), {"max_batch": 4, "max_context": 48, "step_tokens": 512}
+    within = [partial(ranks.on_pretend_gpu, short=True)]
     with (
         closing(ranks.RankPool(2)) as pool,
-        pool.working(family, tmp_path, 2, [ranks.on_pretend_gpu], compile=True, **settings) as worker,
+        pool.working(family, tmp_path, 2, within, compile=True, **settings) as worker,
     ):
         assert (set(worker.info().fast_paths), worker.info().graph_sizes) == (KERNELS, (1, 2))
+        assert worker.loaded.engine.scheduler.step_tokens == 256
         await assert_parity(worker, reference_model(family, tmp_path), CASES, alone=0)
 
 

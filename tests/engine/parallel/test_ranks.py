@@ -15,7 +15,7 @@ from deployments.protocol import AdapterSource
 from deployments.protocol.errors import InvalidRequest, LoadFailed, Unavailable
 from deployments.protocol.requests import Grammar
 from tests.support.adapters import base_model, peft_model, write_adapter
-from tests.support.architectures import LAYERS, LENGTHS, write_text_model
+from tests.support.architectures import EXPERTS, LAYERS, LENGTHS, write_text_model
 from tests.support.checkpoints import BASE_TOKENIZER
 from tests.support.drafts import always_draft, assert_some_accepted_and_some_not, write_pair
 from tests.support.mixed_adapters import standin
@@ -35,8 +35,11 @@ from tests.support.ranks import (
     from_the_cache,
     traffic,
     with_a_norm_in_each_mlp,
+    with_steps_by_the_rank,
+    with_whole_shared_experts,
     without_compiler,
     without_name_server,
+    without_room_for_adapters,
 )
 
 KERNELS = {"compile": True, "within": [without_compiler]}
@@ -159,6 +162,38 @@ def test_a_block_that_is_no_sum_of_its_parts_is_refused(pool, llama):
         pool.working("causal", llama, 2, [with_a_norm_in_each_mlp]),
     ):
         pass
+
+
+def test_in_16_bits_the_check_passes_a_mixture_and_notices_an_expert_that_counts_twice(pool, tmp_path):
+    tokenizer = hf.AutoTokenizer.from_pretrained(BASE_TOKENIZER)
+    config = hf.Qwen2MoeConfig(**LAYERS, **EXPERTS, shared_expert_intermediate_size=32, vocab_size=len(tokenizer))
+    torch.manual_seed(0)
+    hf.Qwen2MoeForCausalLM(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with pool.working("causal", tmp_path, 2, dtype="bfloat16") as worker:
+        assert worker.info().dtype == "bfloat16"
+    with (
+        pytest.raises(LoadFailed, match="its blocks' outputs are not the sums of the ranks' parts"),
+        pool.working("causal", tmp_path, 2, [with_whole_shared_experts], dtype="bfloat16"),
+    ):
+        pass
+
+
+async def test_ranks_that_would_choose_different_steps_finish_an_image_together(pool, standins):
+    source = standins / "qwen3_5"
+    case = await chat_case(source, hf.AutoProcessor.from_pretrained(source), "What?", [picture(1, (256, 256))])
+    with pool.working("vision", source, 2, [with_steps_by_the_rank]) as worker:
+        assert worker.loaded.engine.scheduler.step_tokens == 8
+        await assert_parity(worker, reference_model("vision", source), [replace(case, new_tokens=3)], alone=0)
+
+
+async def test_an_adapter_that_one_rank_cannot_hold_fails_alone(pool, llama, reference, tmp_path):
+    adapter = AdapterSource("large", str(write_adapter("causal", llama, tmp_path, 0)))
+    with pool.working("causal", llama, 2) as worker:
+        pool.processes[1].enter(without_room_for_adapters)
+        with pytest.raises(Unavailable, match="a rank cannot hold the adapter: OutOfMemoryError"):
+            await tokens_of(worker, [5], request={"adapter": adapter})
+        await assert_parity(worker, reference, CASES[1:], alone=0)
 
 
 class TestRequests:
