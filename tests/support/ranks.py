@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import tempfile
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -39,6 +40,7 @@ class RankPool:
         context = multiprocessing.get_context("spawn" if cards else "forkserver")
         multiprocessing.set_forkserver_preload([__name__])
         self.processes = [_Process(context, str(index) if cards else None) for index in range(size)]
+        self._folder = tempfile.TemporaryDirectory()
         self._device = "cuda" if cards else "cpu"
 
     @contextmanager
@@ -49,7 +51,7 @@ class RankPool:
         )
         processes = self.processes[:ranks]
         for index, process in enumerate(processes):
-            process.run(_open, settings, Shard(index, ranks), host, self._device, within).result()
+            process.run(_open, settings, Shard(index, ranks), host, self._device, self._folder.name, within).result()
         worker = ShardedWorker("model", settings, Limits(), processes)
         worker.recorded_logits = processes[0].recorded_logits
         try:
@@ -60,6 +62,7 @@ class RankPool:
     def close(self):
         for process in self.processes:
             process.end()
+        self._folder.cleanup()
 
 
 class _Process:
@@ -249,10 +252,10 @@ def _serve(connection, card):
     os._exit(0)
 
 
-def _open(settings, shard, host, device, within):
+def _open(settings, shard, host, device, folder, within):
     for manager in within:
         _enter(manager)
-    here.rank = Rank("model", settings, shard, host, device, threads=1)
+    here.rank = Rank("model", settings, shard, host, device, threads=1, folder=folder)
 
 
 def _enter(manager):
