@@ -11,6 +11,8 @@ from deployments.protocol.errors import GenerationFailed, Unavailable
 from tests.support.oracle import assert_parity, token_cases, tokens_of
 from tests.support.ranks import POISON, RankPool, failing_on_poison
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_new_tokens": 4000, "ignore_eos": True}
 
 

@@ -42,6 +42,8 @@ from tests.support.ranks import (
     without_room_for_adapters,
 )
 
+pytestmark = pytest.mark.slow
+
 KERNELS = {"compile": True, "within": [without_compiler]}
 CASES = token_cases((33, 1, 17))
 
